@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-console lint lock
+
+run: .venv/installed
+	$(BIN)/orderflow up $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-console: .venv/installed
+	$(BIN)/pytest -m console $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock:
+	$(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+
+.venv/installed: pyproject.toml requirements.lock
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint requirements.lock --editable ".[local,peers,dev]"
+	touch $@
