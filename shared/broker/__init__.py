@@ -1,0 +1,1 @@
+"""RabbitMQ: connections, queues, confirmed publishing and dead letters."""

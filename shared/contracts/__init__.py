@@ -1,0 +1,1 @@
+"""Event payloads and who subscribes: the only part of `shared` that knows the business."""

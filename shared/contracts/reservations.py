@@ -1,0 +1,35 @@
+"""What the warehouse publishes."""
+
+from uuid import UUID
+
+from shared.events import Event
+from shared.values import Text
+
+
+class ReservationConfirmed(Event):
+    """Every line of the order is set aside."""
+
+    type = "reservation.confirmed.v1"
+    order_id: UUID
+
+
+class ReservationRejected(Event):
+    """Nothing is set aside. `reason` names the SKUs that are short or unknown."""
+
+    type = "reservation.rejected.v1"
+    order_id: UUID
+    reason: Text
+
+
+class ReservationReleased(Event):
+    """The order's units are available again."""
+
+    type = "reservation.released.v1"
+    order_id: UUID
+
+
+class ReservationShipped(Event):
+    """The order's units have left the warehouse."""
+
+    type = "reservation.shipped.v1"
+    order_id: UUID

@@ -1,0 +1,30 @@
+"""An event's payload, and the CloudEvents envelope that carries it."""
+
+from datetime import datetime
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, Field
+
+from shared.values import Name, Text
+
+CONTENT_TYPE = "application/cloudevents+json"
+MAX_EVENT_BYTES = 1024 * 1024
+
+
+class Event(BaseModel):
+    """A payload. `type` ends in its version; readers ignore fields that they do not know."""
+
+    type: ClassVar[str]
+
+
+class Envelope(BaseModel):
+    """What a consumer needs of a CloudEvents 1.0 message in structured mode."""
+
+    id: Text
+    source: Name
+    type: Name
+    subject: Name | None = None
+    aggregateseq: Annotated[int, Field(strict=True, ge=1, lt=2**63)] | None = None
+    time: datetime | None = None
+    traceparent: str | None = None
+    data: Any = None

@@ -1,0 +1,56 @@
+from datetime import datetime
+from typing import Literal
+from uuid import UUID
+
+from sqlalchemy import BigInteger, Index, Integer, Text, Uuid, text
+from sqlmodel import SQLModel
+
+from shared.columns import BYTEWISE_TEXT, column, moment
+
+InboxState = Literal["processed", "ignored", "waiting", "retrying", "failed", "discarded"]
+UNFINISHED: tuple[InboxState, ...] = ("waiting", "retrying", "failed")
+
+
+class InboxPosition(SQLModel, table=True):
+    """How far one aggregate has got. It outlives the inbox rows, so a late duplicate is still known."""
+
+    __tablename__ = "inbox_positions"
+
+    lane: str = column(BYTEWISE_TEXT, primary_key=True)
+    source: str = column(BYTEWISE_TEXT, primary_key=True)
+    applied: int = column(BigInteger, default_sql="0")
+    # Events up to this sequence do not wait for predecessors: an operator skipped the gaps.
+    skipped_through: int = column(BigInteger, default_sql="0")
+
+
+class InboxMessage(SQLModel, table=True):
+    __tablename__ = "inbox_messages"
+    __table_args__ = (
+        Index("inbox_by_subject", "subject", "sequence"),
+        Index("inbox_by_age", "created_at", "id"),
+        Index(
+            "inbox_unfinished",
+            "subject",
+            "source",
+            "sequence",
+            postgresql_where=text("state IN ('waiting', 'retrying', 'failed')"),
+        ),
+        Index("inbox_due", "next_attempt_at", postgresql_where=text("next_attempt_at IS NOT NULL")),
+    )
+
+    # A hash of `source` and `event_id`, so the primary key is what makes an event unique.
+    id: UUID = column(Uuid, primary_key=True)
+    source: str = column(BYTEWISE_TEXT)
+    event_id: str = column(Text)
+    type: str = column(Text)
+    subject: str | None = column(BYTEWISE_TEXT, nullable=True)
+    sequence: int | None = column(BigInteger, nullable=True)
+    # The message as it arrived. Text rather than jsonb, which refuses some valid JSON.
+    body: str = column(Text)
+    state: str = column(Text)
+    attempts: int = column(Integer, default_sql="0")
+    last_error: str | None = column(Text, nullable=True)
+    next_attempt_at: datetime | None = moment(nullable=True)
+    created_at: datetime = moment(default_sql="clock_timestamp()")
+    finished_at: datetime | None = moment(nullable=True)
+    discarded_by: str | None = column(Text, nullable=True)

@@ -1,0 +1,1 @@
+"""What an operator sees and does: probes, metrics, the /ops routes and the console."""

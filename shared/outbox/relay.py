@@ -1,0 +1,169 @@
+"""Claim, publish, mark: the loop that moves committed events to the broker."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from uuid import UUID
+
+import structlog
+
+from shared.broker import queues
+from shared.broker.frames import Outgoing
+from shared.broker.link import BrokerError, Link, connect
+from shared.broker.publishing import publish
+from shared.contracts.services import SERVICES
+from shared.database import Database
+from shared.events import MAX_EVENT_BYTES
+from shared.ids import new_id
+from shared.outbox import claims, wire
+from shared.outbox.backlog import Backlog
+from shared.outbox.claims import Claimed
+from shared.settings import RelaySettings
+from shared.tasks import wait_for
+from shared.telemetry import metrics, tracing
+from shared.topology import EXCHANGE, Service
+from shared.values import now
+
+log = structlog.get_logger()
+
+BATCH_SIZE = 500
+# With a backlog, one batch is claimed while another is at the broker and a third is marked.
+MAX_BATCHES_IN_FLIGHT = 3
+DRAIN_SECONDS = 2
+
+
+class Relay:
+    def __init__(self, service: Service, settings: RelaySettings, database: Database) -> None:
+        self.backlog = Backlog(database)
+        self._service = service
+        self._settings = settings
+        self._database = database
+        self._max_event_bytes = MAX_EVENT_BYTES
+        self._in_flight: set[str] = set()
+        self._declared: set[Service] = set()
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Works for the life of one broker connection. While there is none, nothing is claimed."""
+        try:
+            async with connect(self._settings.broker_urls, f"{self._service.name} relay") as link:
+                await queues.declare_exchange(link)
+                self._declared.clear()
+                await self._ensure_routes(link, [event.type for event in self._service.publishes])
+                await self._dispatch(link, stop)
+        except BrokerError as error:
+            metrics.PUBLISH_FAILURES.inc()
+            # A broker set to a smaller size limit names its limit but not the culprit.
+            if limit := re.search(r"larger than configured max size (\d+)", str(error)):
+                self._max_event_bytes = min(self._max_event_bytes, int(limit[1]))
+            raise
+
+    async def _dispatch(self, link: Link, stop: asyncio.Event) -> None:
+        backlog = self.backlog
+        batches: set[asyncio.Task[None]] = set()
+        stopping = asyncio.ensure_future(stop.wait())
+        for ending in (stopping, link.lost):
+            ending.add_done_callback(lambda _: backlog.changed.set())
+        backlog.sweep_within(0)
+        try:
+            while not stop.is_set():
+                backlog.changed.clear()
+                for finished in [batch for batch in batches if batch.done()]:
+                    batches.remove(finished)
+                    finished.result()
+                link.check()
+                # Only full batches overlap. Under a light load, events gather while one batch is out.
+                while len(batches) < (MAX_BATCHES_IN_FLIGHT if len(backlog) >= BATCH_SIZE else 1) and (
+                    lanes := backlog.take(BATCH_SIZE, self._in_flight)
+                ):
+                    self._in_flight.update(lanes)
+                    batch = asyncio.create_task(self._relay_batch(link, lanes))
+                    batch.add_done_callback(lambda _: backlog.changed.set())
+                    batches.add(batch)
+                if pause := backlog.seconds_until_sweep():
+                    await wait_for(backlog.changed, pause)
+                else:
+                    await backlog.sweep_step()
+        finally:
+            stopping.cancel()
+            await self._drain(link, batches)
+
+    async def _drain(self, link: Link, batches: set[asyncio.Task[None]]) -> None:
+        """Gives the confirms a moment. Cutting the link then makes each batch hand its leases back."""
+        if batches and (await asyncio.wait(batches, timeout=DRAIN_SECONDS))[1]:
+            link.abort("the relay stopped before the broker confirmed")
+        await asyncio.gather(*batches, return_exceptions=True)
+
+    async def _relay_batch(self, link: Link, lanes: list[str]) -> None:
+        try:
+            token = new_id()
+            rows = await claims.claim(self._database, lanes, token, self._settings.relay_lease_seconds)
+            if len(rows) < len(lanes):
+                self.backlog.missed()
+            metrics.LEASE_TAKEOVERS.inc(sum(row.taken_over for row in rows))
+            rows, messages = await self._encode(rows, token)
+            if not rows:
+                return
+            errors = await self._publish(link, rows, messages)
+            if confirmed := [row for row in rows if row.id not in errors]:
+                self.backlog.hint(await claims.mark_published(self._database, confirmed))
+                _report_published(confirmed)
+            if errors:
+                metrics.PUBLISH_FAILURES.inc(len(errors))
+                await claims.give_back(self._database, token, errors, refused=not link.lost.done())
+                self.backlog.missed()
+        finally:
+            self._in_flight.difference_update(lanes)
+
+    async def _encode(self, rows: list[Claimed], token: UUID) -> tuple[list[Claimed], list[Outgoing]]:
+        """Returns the rows that can be sent, with their messages, and fails the others."""
+        sendable, messages, errors = [], [], {}
+        for row in rows:
+            try:
+                messages.append(wire.encode(row, self._service.source, self._max_event_bytes))
+                sendable.append(row)
+            except wire.Unsendable as error:
+                errors[row.id] = str(error)
+                log.error("event cannot be sent", event_id=row.id, subject=row.subject, error=str(error))
+        if errors:
+            metrics.PUBLISH_FAILURES.inc(len(errors))
+            await claims.fail(self._database, token, errors)
+        return sendable, messages
+
+    async def _publish(self, link: Link, rows: list[Claimed], messages: list[Outgoing]) -> dict[str, str]:
+        spans = {
+            row.id: tracing.start("send", EXCHANGE, row.id, row.type, row.traceparent)
+            for row in rows
+            if row.traceparent
+        }
+        with tracing.ending(list(spans.values())):
+            # If this fails the link is lost, and `publish` reports that for every message.
+            with suppress(BrokerError):
+                await self._ensure_routes(link, [row.type for row in rows])
+            errors = await publish(link, EXCHANGE, messages)
+            for event_id in errors.keys() & spans.keys():
+                tracing.fail(spans[event_id], "unconfirmed")
+        return errors
+
+    async def _ensure_routes(self, link: Link, event_types: Sequence[str]) -> None:
+        """Binds before every batch, because a confirm only says that some queue took the message."""
+        for subscriber in {each for kind in set(event_types) for each in SERVICES.subscribers(kind)}:
+            if subscriber in self._declared:
+                await queues.bind(link, subscriber)
+            else:
+                await queues.declare(link, subscriber)
+                self._declared.add(subscriber)
+
+
+def _report_published(rows: list[Claimed]) -> None:
+    metrics.PUBLISHED.inc(len(rows))
+    moment = now()
+    for row in rows:
+        metrics.PUBLISH_DELAY.observe(max(0, (moment - row.created_at).total_seconds()))
+        log.info(
+            "event published",
+            event_id=row.id,
+            type=row.type,
+            subject=row.subject,
+            traceparent=row.traceparent,
+        )

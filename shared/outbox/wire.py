@@ -1,0 +1,39 @@
+"""From an outbox row to the message on the wire."""
+
+from pydantic_core import to_json
+
+from shared.broker.frames import Outgoing
+from shared.contracts.services import SERVICES
+from shared.outbox.claims import Claimed
+
+MAX_ROUTING_KEY_BYTES = 255
+
+
+class Unsendable(Exception):
+    """No broker could ever take this event, so trying again is pointless."""
+
+
+def encode(row: Claimed, source: str, max_bytes: int) -> Outgoing:
+    if len(row.type.encode()) > MAX_ROUTING_KEY_BYTES:
+        raise Unsendable(f"the type is longer than a routing key's {MAX_ROUTING_KEY_BYTES} bytes")
+    attributes: dict[str, object] = {
+        "specversion": "1.0",
+        "id": row.id,
+        "source": source,
+        "type": row.type,
+        "time": row.created_at,
+        "datacontenttype": "application/json",
+    }
+    if row.subject:
+        attributes["subject"] = row.subject
+    if row.sequence is not None:
+        attributes["aggregateseq"] = row.sequence
+    if row.traceparent:
+        attributes["traceparent"] = row.traceparent
+    # The payload is JSON already, so it is spliced in rather than parsed and written again.
+    head = to_json(attributes)[:-1] + b',"data":'
+    size = len(head) + row.payload_bytes + 1
+    if row.payload is None or size > max_bytes:
+        raise Unsendable(f"the event is too large: {size} bytes, and the size limit is {max_bytes}")
+    body = head + row.payload.encode() + b"}"
+    return Outgoing(row.id, row.type, body, mandatory=bool(SERVICES.subscribers(row.type)))

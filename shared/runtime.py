@@ -1,0 +1,86 @@
+"""The one place that wires a service's process together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+import structlog
+
+from shared import retention
+from shared.database import Database
+from shared.inbox import Inbox
+from shared.inbox.consumer import Consumer
+from shared.inbox.processor import Processor
+from shared.outbox.cdc import ChangeStream
+from shared.outbox.relay import Relay
+from shared.outbox.writer import ON_COMMIT
+from shared.settings import RelaySettings
+from shared.tasks import supervise
+from shared.telemetry import logs, tracing
+from shared.topology import Service
+
+log = structlog.get_logger()
+
+DRAIN_SECONDS = 4
+ABORT_SECONDS = 2
+
+
+class Runtime:
+    """The database and the background tasks. With no `inbox`, nothing is consumed."""
+
+    def __init__(self, service: Service, settings: RelaySettings, inbox: Inbox | None) -> None:
+        logs.configure(service.name, settings.log_level)
+        tracing.configure(service.name)
+        self.service = service
+        self.settings = settings
+        self.database = Database(settings.database_url.get_secret_value(), settings.database_pool_size)
+        self.relay: Relay | None = None
+        self.change_stream: ChangeStream | None = None
+        self.processor: Processor | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._jobs: dict[str, Callable[[asyncio.Event], Awaitable[None]]] = {
+            "retention": partial(retention.run, self.database, settings.retention_seconds)
+        }
+        if settings.relay_mode != "off":
+            self.relay = Relay(service, settings, self.database)
+            self.database.session_info[ON_COMMIT] = self.relay.backlog.hint
+            self._jobs["relay"] = self.relay.run
+        if self.relay and settings.relay_mode == "cdc":
+            self.change_stream = ChangeStream(self.database, self.relay.backlog)
+            self._jobs["change stream"] = self.change_stream.run
+        if inbox and service.subscribes_to:
+            self.processor = Processor(service, inbox, self.database)
+            self._jobs["consumer"] = Consumer(service, settings, self.database, self.processor).run
+            self._jobs["inbox retries"] = self.processor.run_retries
+
+    def is_alive(self) -> bool:
+        return not any(task.done() for task in self._tasks)
+
+    def wake(self) -> None:
+        """After a repair, so that it takes effect at once."""
+        if self.relay:
+            self.relay.backlog.sweep_within(0)
+        if self.processor:
+            self.processor.retry_wanted.set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        stop = asyncio.Event()
+        self._tasks = [
+            asyncio.create_task(supervise(name, partial(job, stop), stop), name=name)
+            for name, job in self._jobs.items()
+        ]
+        log.info("started", tasks=list(self._jobs), relay_mode=self.settings.relay_mode)
+        try:
+            yield
+        finally:
+            # Drain, then abort. An abort loses nothing: it is no worse than a crash.
+            stop.set()
+            self.wake()
+            _, late = await asyncio.wait(self._tasks, timeout=DRAIN_SECONDS)
+            for task in late:
+                task.cancel()
+            await asyncio.wait([*late, asyncio.create_task(self.database.close())], timeout=ABORT_SECONDS)
+            tracing.flush()
+            log.info("stopped", aborted=[task.get_name() for task in late])

@@ -1,0 +1,125 @@
+"""Settings from the environment or `.env`, in layers so that a command asks only for what it needs."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from psycopg import ProgrammingError
+from psycopg.conninfo import conninfo_to_dict
+from pydantic import BeforeValidator, Field, HttpUrl, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+from yarl import URL
+
+from shared.topology import Service
+
+_ESCAPE_HINT = "percent-encode any @ / ? # or % in the password"
+_AnyCase = BeforeValidator(str.lower)
+
+
+class SettingsError(Exception):
+    """One line that names the variables at fault and never quotes their values."""
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_file=".env", env_file_encoding="utf-8-sig", env_ignore_empty=True, extra="ignore"
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _trim(cls, value: object) -> object:
+        return value.strip() if isinstance(value, str) else value
+
+    def check_together(self, prefix: str) -> None:
+        """Raises SettingsError when settings that are each valid contradict one another."""
+
+    @classmethod
+    def load(cls, service: Service) -> Self:
+        try:
+            settings = cls(_env_prefix=service.env_prefix)  # type: ignore[call-arg]
+        except ValidationError as invalid:
+            faults = (
+                f"{service.env_prefix}{str(error['loc'][0]).upper()}: "
+                + ("not set" if error["type"] == "missing" else error["msg"].removeprefix("Value error, "))
+                for error in invalid.errors()
+            )
+            raise SettingsError("; ".join(faults)) from None
+        except UnicodeDecodeError:
+            raise SettingsError(".env is not UTF-8 text; save it as UTF-8") from None
+        settings.check_together(service.env_prefix)
+        return settings
+
+
+class DatabaseSettings(_Settings):
+    database_url: SecretStr
+
+    @field_validator("database_url")
+    @classmethod
+    def _check_database_url(cls, secret: SecretStr) -> SecretStr:
+        url = secret.get_secret_value()
+        if not url.startswith(("postgresql://", "postgres://")):
+            raise ValueError("must start with postgresql:// or postgres://")
+        try:
+            parts = conninfo_to_dict(url)
+        except (ProgrammingError, UnicodeError):
+            raise ValueError(f"is malformed or has an unknown option; {_ESCAPE_HINT}") from None
+        # Part of an unescaped password lands in these, which connection errors would then quote.
+        host, port, name = (str(parts.get(key, "")) for key in ("host", "port", "dbname"))
+        if "@" in host + name or not re.fullmatch(r"[\d,]*", port):
+            raise ValueError(f"has no valid host and port; {_ESCAPE_HINT}")
+        return secret
+
+
+class RelaySettings(DatabaseSettings):
+    database_pool_size: int = Field(default=16, ge=1, le=1000)
+    broker_url: SecretStr
+    relay_mode: Annotated[Literal["poll", "cdc", "off"], _AnyCase] = "poll"
+    relay_lease_seconds: float = Field(default=30, ge=2, le=3600)
+    retention_seconds: float = Field(default=7 * 24 * 3600, ge=0, le=10**10)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+
+    @field_validator("broker_url")
+    @classmethod
+    def _check_broker_url(cls, secret: SecretStr) -> SecretStr:
+        _broker_urls(secret)
+        return secret
+
+    @property
+    def broker_urls(self) -> list[URL]:
+        return _broker_urls(self.broker_url)
+
+
+def _broker_urls(secret: SecretStr) -> list[URL]:
+    try:
+        urls = [URL(text) for text in re.split(r"\s*,\s*(?=\w+://)", secret.get_secret_value().rstrip(","))]
+    except ValueError:
+        raise ValueError(f"has no valid host and port; {_ESCAPE_HINT}") from None
+    for url in urls:
+        if url.scheme not in ("amqp", "amqps"):
+            raise ValueError("must start with amqp:// or amqps://")
+        if not url.host or "," in url.host or "@" in url.raw_path_qs + url.raw_fragment:
+            raise ValueError(f"has no valid host and port; {_ESCAPE_HINT}")
+    return urls
+
+
+class TokenSettings(_Settings):
+    jwt_secret: SecretStr | None = None
+    jwks_url: HttpUrl | None = None
+    jwt_audience: str = "orderflow"
+    jwt_issuer: str | None = None
+
+    @field_validator("jwt_secret")
+    @classmethod
+    def _check_secret(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is not None and len(secret.get_secret_value().encode()) < 32:
+            raise ValueError("must be 32 bytes or more")
+        return secret
+
+    def check_together(self, prefix: str) -> None:
+        if (self.jwt_secret is None) == (self.jwks_url is None):
+            raise SettingsError(f"set exactly one of {prefix}JWT_SECRET and {prefix}JWKS_URL")
+        if self.jwks_url and not self.jwt_issuer:
+            raise SettingsError(f"{prefix}JWT_ISSUER: required with {prefix}JWKS_URL")
+
+
+class Settings(RelaySettings, TokenSettings):
+    consumer_enabled: bool = True

@@ -1,0 +1,43 @@
+"""One JSON object a line on standard output, for the project's logs and its libraries' alike."""
+
+import logging
+import sys
+import time
+
+import structlog
+from opentelemetry import trace
+from pydantic_core import to_json
+from structlog.typing import EventDict, WrappedLogger
+
+from shared.telemetry import tracing
+
+
+def configure(service_name: str, level: str) -> None:
+    def render(_: WrappedLogger, method: str, entry: EventDict) -> bytes:
+        entry["level"], entry["service"], entry["time"] = method, service_name, round(time.time(), 3)
+        if traceparent := entry.pop("traceparent", None):
+            entry["trace_id"] = traceparent[3:35]
+        elif tracing.is_on() and (span := trace.get_current_span().get_span_context()).is_valid:
+            entry["trace_id"] = trace.format_trace_id(span.trace_id)
+        return to_json(entry, fallback=repr)
+
+    structlog.configure(
+        processors=[structlog.processors.format_exc_info, render],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.BytesLoggerFactory(),
+        cache_logger_on_first_use=True,
+    )
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processors=[
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                structlog.processors.format_exc_info,
+                structlog.processors.UnicodeEncoder(),
+                lambda logger, method, entry: render(logger, method, entry).decode(),
+            ]
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    # It logs a traceback for each lost connection, whose cause the supervisor reports once.
+    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)

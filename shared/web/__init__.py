@@ -1,0 +1,1 @@
+"""HTTP plumbing: tokens, bodies, paging and problems."""

@@ -1,0 +1,110 @@
+"""Every error becomes an RFC 9457 problem here."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import psycopg
+import structlog
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from sqlalchemy.exc import SQLAlchemyError
+from starlette.exceptions import HTTPException
+
+from shared.broker.link import BrokerError
+from shared.database import is_contention, is_outage, sqlstate
+from shared.errors import describe
+from shared.refusals import Refusal
+
+log = structlog.get_logger()
+
+MEDIA_TYPE = "application/problem+json"
+MAX_FAULTS = 20
+_STATEMENT_TIMEOUT, _NOT_MIGRATED = "57014", "42P01"
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+_MEANINGS = {
+    400: "The request cannot be read",
+    401: "No token, or a bad one",
+    403: "The token lacks a scope",
+    404: "There is no such thing",
+    409: "The current state does not allow it",
+    413: "The body is larger than 1 MiB",
+    415: "The body is not JSON",
+    422: "A value is not allowed",
+    503: "A server that this needs is unavailable; try again after `Retry-After`",
+}
+
+
+class Fault(BaseModel):
+    pointer: str = Field(description="A JSON pointer into the body, or /query/…, /path/… or /header/…")
+    detail: str
+
+
+class Problem(BaseModel):
+    type: str = Field(description="Stable: match on this", examples=["/problems/not-found"])
+    title: str
+    status: int
+    detail: str
+    errors: list[Fault] | None = None
+
+
+def schemas() -> dict[str, Any]:
+    """The OpenAPI components that `documented` refers to."""
+    schema = Problem.model_json_schema(ref_template="#/components/schemas/{model}")
+    return {**schema.pop("$defs"), "Problem": schema}
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Error answers for a route's `responses`."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
+
+
+def _answer(
+    status: int,
+    slug: str,
+    detail: str,
+    errors: list[Fault] | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    problem = Problem(
+        type=f"/problems/{slug}", title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors
+    )
+    return Response(problem.model_dump_json(exclude_none=True), status, headers or _HEADERS.get(status), MEDIA_TYPE)
+
+
+def _pointer(location: tuple[str | int, ...]) -> str:
+    steps = location[1:] if location[0] == "body" else location
+    return "".join("/" + str(step)[:100].replace("~", "~0").replace("/", "~1") for step in steps)
+
+
+async def _to_problem(request: Request, error: Exception) -> Response:
+    match error:
+        case Refusal():
+            faults = None if error.pointer is None else [Fault(pointer=error.pointer, detail=error.detail)]
+            return _answer(error.status, error.slug, error.detail, faults)
+        case RequestValidationError():
+            # The input is never echoed: it may be huge, or impossible to write as JSON.
+            faults = [
+                Fault(pointer=_pointer(fault["loc"]), detail=fault["msg"].removeprefix("Value error, "))
+                for fault in error.errors()[:MAX_FAULTS]
+            ]
+            return _answer(422, "invalid-request", f"{faults[0].pointer or 'The body'}: {faults[0].detail}", faults)
+        case HTTPException():
+            slug = HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
+            return _answer(error.status_code, slug, error.detail, headers=error.headers)
+        case BrokerError():
+            log.warning("the broker is unavailable", error=str(error))
+            return _answer(503, "broker-unavailable", "The broker is unavailable.")
+    if is_outage(error) or is_contention(error) or sqlstate(error) in (_STATEMENT_TIMEOUT, _NOT_MIGRATED):
+        log.warning("the database is unavailable", error=describe(error))
+        return _answer(503, "database-unavailable", "The database is unavailable, busy or not migrated.")
+    log.error("request failed", path=request.url.path, error=describe(error))
+    return _answer(500, "internal-error", "The request failed. The service's log has the cause.")
+
+
+def install(app: FastAPI) -> None:
+    expected = (Refusal, RequestValidationError, HTTPException, BrokerError, SQLAlchemyError, psycopg.Error)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _to_problem)
