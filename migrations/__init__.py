@@ -1,0 +1,1 @@
+"""Alembic revisions, in one folder for each service. A released file is never edited."""

@@ -1,0 +1,1 @@
+"""Takes orders, and follows what the warehouse decides about them."""

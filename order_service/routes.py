@@ -1,0 +1,70 @@
+from uuid import UUID
+
+from fastapi import Response
+from sqlmodel import select
+
+from order_service import service
+from order_service.models import Order, OrderStatus
+from order_service.schemas import NewOrder, OrderView
+from shared.refusals import Forbidden
+from shared.values import Moment, Name
+from shared.web import problems
+from shared.web.auth import Caller
+from shared.web.idempotency import REPLAYED, IdempotencyKey
+from shared.web.paging import Keyset, Page, PageDep
+from shared.web.routing import CallerDep, SessionDep, secured_router
+
+ANY_CUSTOMER = "orders:any"
+NEWEST_FIRST = Keyset((Order.created_at, Moment), (Order.id, UUID), descending=True)
+
+router = secured_router("orders", ANY_CUSTOMER, prefix="/orders", tag="orders")
+
+
+def _customer(caller: Caller, named: str | None = None) -> str | None:
+    """Whose orders the request is about. None means anyone's."""
+    if ANY_CUSTOMER in caller.scopes:
+        return named
+    if named is not None:
+        raise Forbidden(f"Naming a customer_id needs the scope {ANY_CUSTOMER}.")
+    return caller.subject
+
+
+@router.post("", status_code=201)
+async def place_order(
+    body: NewOrder, session: SessionDep, caller: CallerDep, response: Response, key: IdempotencyKey = None
+) -> OrderView:
+    """Commits the order with its event. The warehouse's answer arrives later, in `status`."""
+    customer_id = _customer(caller, body.customer_id) or caller.subject
+    order, replayed = await service.place_order(session, customer_id, body, key)
+    response.headers["Location"] = f"/orders/{order.id}"
+    if replayed:
+        response.headers.update(REPLAYED)
+    return OrderView.model_validate(order)
+
+
+@router.get("/{id}", responses=problems.documented(404))
+async def get_order(id: UUID, session: SessionDep, caller: CallerDep) -> OrderView:
+    return OrderView.model_validate(await service.find_order(session, id, _customer(caller)))
+
+
+@router.get("")
+async def list_orders(
+    session: SessionDep,
+    caller: CallerDep,
+    page: PageDep,
+    status: OrderStatus | None = None,
+    customer_id: Name | None = None,
+) -> Page[OrderView]:
+    """The caller's orders, newest first. With the scope `orders:any`, everyone's or one customer's."""
+    query = select(Order)
+    if customer := _customer(caller, customer_id):
+        query = query.where(Order.customer_id == customer)
+    if status:
+        query = query.where(Order.status == status)
+    return await NEWEST_FIRST.page(session, query, page, OrderView.model_validate)
+
+
+@router.post("/{id}/cancel", status_code=202, responses=problems.documented(404, 409))
+async def cancel_order(id: UUID, session: SessionDep, caller: CallerDep) -> OrderView:
+    """Asks the warehouse to cancel. Repeating it adds nothing."""
+    return OrderView.model_validate(await service.cancel_order(session, id, _customer(caller)))

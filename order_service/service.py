@@ -1,0 +1,77 @@
+"""The order service's transactions. Each change commits together with the event that announces it."""
+
+from uuid import UUID
+
+from sqlalchemy.exc import IntegrityError
+from sqlmodel import select
+from sqlmodel.ext.asyncio.session import AsyncSession
+
+from order_service.models import Order
+from order_service.schemas import NewOrder, total_of
+from shared import outbox
+from shared.contracts.orders import OrderCancelRequested, OrderCreated
+from shared.ids import new_id
+from shared.refusals import Conflict, NotFound
+from shared.values import now
+from shared.web.idempotency import key_reused
+
+
+async def place_order(
+    session: AsyncSession, customer_id: str, request: NewOrder, key: str | None
+) -> tuple[Order, bool]:
+    """Returns the order, and whether an earlier request with the same key had already placed it."""
+    order = _new_order(customer_id, request, key)
+    event = OrderCreated(
+        order_id=order.id,
+        customer_id=customer_id,
+        currency=order.currency,
+        total_minor=order.total_minor,
+        lines=list(request.lines),
+    )
+    try:
+        async with session.begin():  # Both rows or neither. The relay publishes the event afterwards.
+            session.add(order)
+            outbox.add(session, order, event)
+    except IntegrityError:
+        # The unique index decides between two requests with one key, even at the same moment.
+        query = select(Order).where(Order.customer_id == customer_id, Order.idempotency_key == key)
+        if key is None or (first := (await session.exec(query)).first()) is None:
+            raise
+        if (first.currency, first.lines) != (order.currency, order.lines):
+            raise key_reused() from None
+        return first, True
+    return order, False
+
+
+async def cancel_order(session: AsyncSession, order_id: UUID, owner: str | None) -> Order:
+    """Only asks: the warehouse may have shipped already, and it decides."""
+    async with session.begin():
+        order = await find_order(session, order_id, owner, lock=True)
+        if order.status in ("rejected", "shipped"):
+            raise Conflict("order-finished", f"The order is {order.status} and cannot be cancelled.")
+        if order.status in ("created", "reserved"):
+            order.status, order.updated_at = "cancelling", now()
+            outbox.add(session, order, OrderCancelRequested(order_id=order.id))
+    return order
+
+
+async def find_order(session: AsyncSession, order_id: UUID, owner: str | None, *, lock: bool = False) -> Order:
+    """With an `owner`, someone else's order looks like one that does not exist."""
+    order = await session.get(Order, order_id, with_for_update=lock or None)
+    if order is None or owner not in (None, order.customer_id):
+        raise NotFound("There is no such order.")
+    return order
+
+
+def _new_order(customer_id: str, request: NewOrder, key: str | None) -> Order:
+    placed_at = now()
+    return Order(
+        id=new_id(),
+        customer_id=customer_id,
+        idempotency_key=key,
+        currency=request.currency,
+        total_minor=total_of(request.lines),
+        lines=[line.model_dump() for line in request.lines],
+        created_at=placed_at,
+        updated_at=placed_at,
+    )

@@ -1,0 +1,1 @@
+"""Holds the stock, reserves it for orders, and decides every race."""

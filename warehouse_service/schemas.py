@@ -1,0 +1,52 @@
+from uuid import UUID
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from shared.contracts.orders import Sku
+from shared.web.routing import RequestBody
+from warehouse_service.models import ReservationStatus
+from warehouse_service.stock import MAX_ON_HAND
+
+
+class StockCount(RequestBody):
+    on_hand: int = Field(strict=True, ge=0, le=MAX_ON_HAND, examples=[10])
+
+
+class Delta(RequestBody):
+    sku: Sku
+    delta: int = Field(strict=True, ge=-MAX_ON_HAND, le=MAX_ON_HAND, examples=[50])
+
+
+class Adjustment(RequestBody):
+    items: list[Delta] = Field(min_length=1, max_length=1000)
+
+
+class StockView(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    sku: str = Field(examples=["MUG-1"])
+    on_hand: int = Field(examples=[10])
+    reserved: int = Field(examples=[2])
+
+    @computed_field(examples=[8])  # type: ignore[prop-decorator]
+    @property
+    def available(self) -> int:
+        return self.on_hand - self.reserved
+
+
+class AdjustedStock(BaseModel):
+    items: list[StockView]
+
+
+class ReservedLine(BaseModel):
+    sku: str = Field(examples=["MUG-1"])
+    quantity: int = Field(examples=[2])
+
+
+class ReservationView(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    order_id: UUID
+    status: ReservationStatus
+    reason: str | None = Field(description="The SKUs that were short or unknown")
+    lines: list[ReservedLine]
