@@ -1,0 +1,70 @@
+"""PostgreSQL and RabbitMQ, fetched from conda-forge once, or found where ORDERFLOW_SERVERS points."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import rattler
+from rich.console import Console
+
+from shared.testing.processes import LaunchError
+
+SERVER_PACKAGES = ("postgresql 18.*", "rabbitmq-server 4.2.*")
+
+
+def cache_folder() -> Path:
+    default = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "orderflow"
+    folder = Path(os.getenv("ORDERFLOW_CACHE") or default).expanduser().resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def fetch(name: str, *packages: str) -> Path:
+    """Installs conda-forge packages into the cache, unless they are there, and returns their prefix."""
+    prefix = cache_folder() / name
+    complete = prefix / ".complete"
+    with (cache_folder() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            console = Console(stderr=True, highlight=False, markup=False)
+            console.print(f"Downloading {', '.join(packages)} into {prefix}. This happens once.", soft_wrap=True)
+            shutil.rmtree(prefix, ignore_errors=True)
+            try:
+                asyncio.run(_install(packages, prefix, console))
+            except Exception as error:
+                raise LaunchError(
+                    f"the download failed: {error}. Check the network, or install the servers yourself"
+                    " and set ORDERFLOW_SERVERS to the folders that hold their programs."
+                ) from error
+            complete.touch()
+    return prefix
+
+
+async def _install(packages: tuple[str, ...], prefix: Path, console: Console) -> None:
+    records = await rattler.solve(
+        ["conda-forge"],
+        packages,
+        gateway=rattler.Gateway(cache_dir=cache_folder() / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    console.print(f"  {len(records)} packages, {sum(record.size or 0 for record in records) >> 20} MiB")
+    await rattler.install(records, prefix, cache_dir=cache_folder() / "packages", show_progress=True)
+    console.print("  done")
+
+
+@cache
+def search_path() -> str:
+    """A PATH with the servers' programs first."""
+    if not (folders := os.getenv("ORDERFLOW_SERVERS")):
+        prefix = fetch("postgresql-18-rabbitmq-4.2", *SERVER_PACKAGES)
+        folders = f"{prefix / 'lib/rabbitmq/sbin'}{os.pathsep}{prefix / 'bin'}"
+    return f"{folders}{os.pathsep}{os.getenv('PATH', os.defpath)}"
+
+
+def program(name: str) -> str:
+    if found := shutil.which(name, path=search_path()):
+        return str(Path(found).absolute())
+    raise LaunchError(f"`{name}` is not in ORDERFLOW_SERVERS or on the PATH")

@@ -1,0 +1,45 @@
+"""pytest fixtures. `-p shared.testing.fixtures` in pyproject.toml loads them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from shared.contracts.services import SERVICES
+from shared.inbox import Inbox
+from shared.testing.deployment import Deployment
+from shared.testing.harness import Harness
+from shared.testing.servers import Servers, throwaway
+
+
+@pytest.fixture(scope="session")
+def servers() -> Iterator[Servers]:
+    """A PostgreSQL and a RabbitMQ that belong to this test run."""
+    with throwaway() as started:
+        yield started
+
+
+@pytest.fixture
+def deployment(servers: Servers, tmp_path: Path) -> Iterator[Deployment]:
+    """Empty databases and no queues. `deployment.start(name)` runs a service as a real process."""
+    servers.reset()
+    with Deployment(servers, tmp_path) as empty:
+        yield empty
+
+
+@pytest.fixture
+def harness(servers: Servers) -> Iterator[Callable[..., Harness]]:
+    """`harness(name)` gives that service's handlers, or those of `inbox`, on an empty database."""
+    with ExitStack() as cleanup:
+
+        def create(name: str, inbox: Inbox | None = None) -> Harness:
+            service = SERVICES[name]
+            servers.reset_database(service)
+            handlers = inbox or import_module(f"{service.package}.handlers").inbox
+            created = Harness(service, handlers, servers.database_url(service))
+            cleanup.callback(created.close)
+            return created
+
+        yield create

@@ -1,0 +1,98 @@
+"""A private PostgreSQL with its durability settings untouched."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from shared.testing.binaries import program
+from shared.testing.processes import LOOPBACK, Process, free_port, make_unprivileged_folder, run, unprivileged
+
+_SETTINGS = {
+    "listen_addresses": LOOPBACK,
+    "unix_socket_directories": "",
+    "max_connections": "200",
+    "shared_buffers": "256MB",
+    "max_wal_size": "4GB",
+    "wal_level": "logical",
+}
+
+
+def query(url: str, statement: str | sql.Composed, *parameters: object) -> list[tuple[Any, ...]]:
+    with psycopg.connect(url, autocommit=True, connect_timeout=5) as connection:
+        cursor = connection.execute(statement, parameters or None)
+        return cursor.fetchall() if cursor.description else []
+
+
+class Postgres:
+    def __init__(self, folder: Path, password: str) -> None:
+        self.folder, self.password, self.port = folder, password, free_port()
+        self.data = folder / "data"
+        self.settings = {**_SETTINGS, "port": str(self.port)}
+        self.process = Process([], folder / "postgres.log")
+        # The caller's own PGHOST and the like are meant for some other server.
+        self._env = {"PATH": os.getenv("PATH", os.defpath), "LC_ALL": "C", "PGPASSWORD": password}
+
+    def url(self, database: str = "postgres", user: str = "postgres", port: int | None = None) -> str:
+        return f"postgresql://{user}:{self.password}@{LOOPBACK}:{port or self.port}/{database}"
+
+    def start(self) -> None:
+        make_unprivileged_folder(self.folder)
+        if not self.data.exists():
+            self._initialise()
+        options = [f"--{name}={value}" for name, value in self.settings.items()]
+        command = unprivileged([program("postgres"), "-D", self.data, *options])
+        self.process = Process(command, self.process.log, self._env)
+        self.process.spawn()
+        self.process.wait_until("PostgreSQL to answer", self._answers)
+
+    def _initialise(self) -> None:
+        # Renamed when whole, so that an interrupted first run leaves nothing half made.
+        draft, password_file = self.folder / "draft", self.folder / "password"
+        shutil.rmtree(draft, ignore_errors=True)
+        password_file.write_text(self.password)
+        options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C"]
+        run(unprivileged([program("initdb"), *options, f"--pwfile={password_file}", draft]), self._env)
+        password_file.unlink()
+        draft.rename(self.data)
+
+    def _answers(self) -> bool:
+        try:
+            return bool(query(self.url(), "SELECT 1"))
+        except psycopg.OperationalError:
+            return False
+
+    def stop(self) -> int | None:
+        return self.process.stop(how=signal.SIGINT)
+
+    def follow(self, primary: "Postgres") -> None:
+        """Makes this server, which has never started, a streaming standby."""
+        make_unprivileged_folder(self.folder)
+        source = ["--host", LOOPBACK, "--port", str(primary.port), "--username=postgres"]
+        backup = [program("pg_basebackup"), *source, "--checkpoint=fast", "--write-recovery-conf", "-D"]
+        run(unprivileged([*backup, self.data]), self._env)
+
+    def ensure_database(self, name: str, owner: str, template: str = "template0") -> None:
+        """The owner is an ordinary role, apart from the right to replicate that CDC needs."""
+        role, database = sql.Identifier(owner), sql.Identifier(name)
+        if not query(self.url(), "SELECT 1 FROM pg_roles WHERE rolname = %s", owner):
+            query(
+                self.url(),
+                sql.SQL("CREATE ROLE {} LOGIN REPLICATION PASSWORD {}").format(role, self.password),
+            )
+        if not query(self.url(), "SELECT 1 FROM pg_database WHERE datname = %s", name):
+            create = sql.SQL("CREATE DATABASE {} OWNER {} TEMPLATE {}")
+            query(self.url(), create.format(database, role, sql.Identifier(template)))
+
+    def drop_database(self, name: str) -> None:
+        # FORCE does not end a replication connection, whose slot would stop the drop.
+        query(
+            self.url(),
+            "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE database = %s",
+            name,
+        )
+        query(self.url(), sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))

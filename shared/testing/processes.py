@@ -1,0 +1,158 @@
+"""Child processes that log to a file and never outlive their launcher."""
+
+import atexit
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from shared.testing import reaper
+from shared.testing.waiting import until
+
+LOOPBACK = "127.0.0.1"
+NOBODY = 65534
+
+Command = Sequence[str | Path]
+_handed_out: set[int] = set()
+
+
+class LaunchError(Exception):
+    pass
+
+
+def port_is_free(port: int) -> bool:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
+def free_port() -> int:
+    # Below the range of outgoing connections, which could take a killed server's port before it restarts.
+    while (port := random.SystemRandom().randrange(10_000, 32_000)) in _handed_out or not port_is_free(port):
+        pass
+    _handed_out.add(port)
+    return port
+
+
+def unprivileged(command: Command) -> Command:
+    """PostgreSQL refuses to run as root. `nobody` keeps one capability, to reach a folder under root's home."""
+    if os.geteuid() != 0:
+        return command
+    if not shutil.which("setpriv"):
+        raise LaunchError("running as root needs `setpriv` from util-linux; or run as an ordinary user")
+    keep = ["--securebits=+no_setuid_fixup", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", *keep, *command]
+
+
+def make_unprivileged_folder(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.geteuid() == 0:
+        os.chown(folder, NOBODY, NOBODY)
+
+
+def run(command: Command, env: Mapping[str, str] | None = None, stdin: str = "") -> str:
+    done = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True, cwd="/", timeout=120)
+    if done.returncode:
+        raise LaunchError(f"a server's tool failed: {done.stderr.strip() or done.stdout.strip()}")
+    return done.stdout
+
+
+@cache
+def _reaper() -> subprocess.Popen[bytes]:
+    process = subprocess.Popen(
+        [sys.executable, "-P", reaper.__file__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+    )
+    atexit.register(process.communicate)
+    return process
+
+
+def _tell_reaper(line: str) -> None:
+    if pipe := _reaper().stdin:
+        pipe.write(f"{line}\n".encode())
+
+
+class Process:
+    def __init__(self, command: Command, log: Path, env: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        self._command, self._env = command, env
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def spawn(self) -> None:
+        with self.log.open("ab") as output:
+            # A session of its own: Ctrl-C reaches only the launcher, which then stops things in order.
+            self._child = subprocess.Popen(
+                self._command,
+                env=self._env,
+                cwd=self.log.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        _tell_reaper(f"+{self._child.pid}")
+
+    @property
+    def pid(self) -> int:
+        assert self._child, "the process was never started"
+        return self._child.pid
+
+    @property
+    def running(self) -> bool:
+        return self._child is not None and self._child.poll() is None
+
+    def wait_until(self, what: str, probe: Callable[[], object], seconds: float = 120) -> None:
+        """Like `until`, but fails at once, with the end of the log, if the process exits."""
+
+        def check() -> object:
+            if not self.running:
+                tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
+                raise LaunchError(f"it exited while waiting for: {what}. {self.log} ends:\n{tail}")
+            return probe()
+
+        until(what, check, seconds)
+
+    def _signal_family(self, number: signal.Signals) -> None:
+        if self.running:
+            parent = psutil.Process(self.pid)
+            parent.send_signal(number)
+            for child in parent.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.send_signal(number)
+
+    def pause(self) -> None:
+        self._signal_family(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal_family(signal.SIGCONT)
+
+    def kill(self) -> None:
+        if self._child:
+            if self.running:
+                reaper.kill_family(psutil.Process(self.pid))
+            self._child.wait()
+            _tell_reaper(f"-{self.pid}")
+
+    def stop(self, seconds: float = 20, how: signal.Signals = signal.SIGTERM) -> int | None:
+        """Asks it to exit, and kills it if it has not in time. Returns the exit code."""
+        if self._child and self.running:
+            self._child.send_signal(how)
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(seconds)
+        self.kill()
+        return self._child.returncode if self._child else None

@@ -1,0 +1,87 @@
+"""One PostgreSQL and one RabbitMQ in a folder: what `up`, the tests, the drills and the benchmark run on."""
+
+import fcntl
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shared import schema
+from shared.contracts.services import SERVICES
+from shared.testing.postgres import Postgres
+from shared.testing.processes import LaunchError
+from shared.testing.rabbitmq import RabbitMQ
+from shared.topology import Service
+
+
+def stored_secret(path: Path) -> str:
+    """Generated on first use, and readable by its owner alone."""
+    path.touch(mode=0o600)
+    if not path.read_text():
+        path.write_text(secrets.token_hex(24))
+    return path.read_text()
+
+
+@dataclass
+class Servers:
+    folder: Path
+    postgres: Postgres
+    broker: RabbitMQ
+
+    def start(self) -> None:
+        """Starts whichever is not running."""
+        if not self.broker.process.running:
+            self.broker.spawn()
+        if not self.postgres.process.running:
+            self.postgres.start()
+        self.broker.wait_until_ready()
+
+    def database_url(self, service: Service, port: int | None = None) -> str:
+        return self.postgres.url(service.name, user=service.name, port=port)
+
+    def migrate(self, service: Service, database: str) -> None:
+        self.postgres.ensure_database(database, owner=service.name)
+        schema.migrate(service, self.postgres.url(database, user=service.name))
+
+    def reset_database(self, service: Service) -> None:
+        """An empty, migrated database, cloned from a template."""
+        template = f"{service.name}_template"
+        self.migrate(service, template)
+        self.postgres.drop_database(service.name)
+        self.postgres.ensure_database(service.name, owner=service.name, template=template)
+
+    def reset(self) -> None:
+        """Empty databases and no queues."""
+        self.start()
+        for service in SERVICES:
+            self.reset_database(service)
+            self.broker.delete_queues(service.queue, service.dead_letter_queue)
+
+
+@contextmanager
+def running(folder: Path, *, durable: bool = True) -> Iterator[Servers]:
+    """Data that is not `durable` will be thrown away, so its servers need no orderly shutdown."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock, ExitStack() as cleanup:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LaunchError(f"{folder} is in use by another run") from None
+        postgres = Postgres(folder / "postgres", stored_secret(folder / "postgres.secret"))
+        cleanup.callback(postgres.stop)
+        broker = RabbitMQ(folder / "rabbitmq", stored_secret(folder / "rabbitmq.secret"))
+        cleanup.callback(broker.stop, 30 if durable else 0)
+        servers = Servers(folder, postgres, broker)
+        servers.start()
+        yield servers
+
+
+@contextmanager
+def throwaway() -> Iterator[Servers]:
+    with (
+        tempfile.TemporaryDirectory(prefix="orderflow-") as folder,
+        running(Path(folder), durable=False) as servers,
+    ):
+        yield servers
