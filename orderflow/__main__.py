@@ -1,0 +1,3 @@
+from orderflow.cli import app
+
+app(prog_name="orderflow")

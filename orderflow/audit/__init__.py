@@ -1,0 +1,1 @@
+"""`orderflow audit`: reconciles the two databases, and only reads."""

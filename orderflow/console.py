@@ -1,0 +1,42 @@
+"""How commands take a service's name, talk to people, and fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+
+from shared.contracts.services import SERVICES
+from shared.settings import SettingsError
+from shared.topology import Service
+
+# No markup: what is printed may hold users' text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_NAMES = ", ".join(service.name for service in SERVICES)
+
+
+def _service(name: str) -> Service:
+    try:
+        return SERVICES[name.strip().lower()]
+    except KeyError:
+        raise typer.BadParameter(f"choose one of: {_NAMES}") from None
+
+
+ServiceArgument = Annotated[Service, typer.Argument(parser=_service, metavar="SERVICE", help=f"One of: {_NAMES}")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def fail(message: str, code: int = 1) -> NoReturn:
+    progress.print(f"error: {message}")
+    raise typer.Exit(code)
+
+
+@contextmanager
+def valid_settings() -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        fail(str(error), code=2)

@@ -1,0 +1,88 @@
+"""Everything at once, by the dice."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from orderflow.drills import order_watch
+from orderflow.drills.catalogue import drill
+from orderflow.drills.load import Load
+from orderflow.drills.outages import let_queues_age
+from orderflow.drills.scene import Scene, expect
+from shared.testing.deployment import Replica
+from shared.testing.proxy import Proxy
+
+ORDERS_PER_SECOND = 30
+
+
+class Fault(NamedTuple):
+    kind: str
+    cause: Callable[[], object]
+    # What a supervisor or the network would do by itself.
+    end: Callable[[], object] = lambda: None
+
+
+def _faults(scene: Scene, replicas: list[Replica], networks: list[Proxy]) -> list[Fault]:
+    postgres, broker = scene.servers.postgres, scene.servers.broker
+    faults = [
+        Fault("PostgreSQL killed", lambda: postgres.process.kill(), postgres.start),
+        Fault("PostgreSQL paused", lambda: postgres.process.pause(), lambda: postgres.process.resume()),
+        Fault("RabbitMQ killed", broker.process.kill, broker.start),
+        Fault("RabbitMQ paused", broker.process.pause, broker.process.resume),
+    ]
+    for replica in replicas:
+        faults += [
+            Fault("replica killed", replica.kill, replica.start),
+            Fault("replica paused", replica.pause, replica.resume),
+        ]
+    for network in networks:
+        faults += [
+            Fault("connections cut", network.cut),
+            Fault("connections silenced", network.silence, network.cut),
+        ]
+    return faults
+
+
+@drill(slow=True)
+def chaos(scene: Scene) -> None:
+    """Seeded kills, pauses and cuts of everything, with two replicas each, under load."""
+    dice = random.Random(scene.options.seed)
+    order_watch.start(scene)
+    replicas, networks = [], []
+    for name in ("orders", "warehouse"):
+        (to_broker, broker_url), (to_database, database_url) = (
+            scene.broker_proxy(),
+            scene.database_proxy(name),
+        )
+        networks += [to_broker, to_database]
+        replicas += [scene.spawn(name, broker_url=broker_url, database_url=database_url) for _ in range(2)]
+    for replica in replicas:
+        scene.await_consumers(replica.ready().service.name, 2)
+    let_queues_age()
+
+    caused: Counter[str] = Counter()
+    deck: list[Fault] = []
+    ends_at = time.monotonic() + scene.options.duration
+    with Load(scene, replicas[:2], replicas[2:], ORDERS_PER_SECOND) as load:
+        load.await_more(10)
+        while time.monotonic() < ends_at:
+            # Dealt from a shuffled deck, so that every fault gets its turn. One or two overlap.
+            if not deck:
+                deck = _faults(scene, replicas, networks)
+                dice.shuffle(deck)
+            hand = [deck.pop() for _ in range(min(len(deck), dice.randint(1, 2)))]
+            for fault in hand:
+                fault.cause()
+                caused[fault.kind] += 1
+            time.sleep(dice.uniform(0.2, 4))
+            for fault in hand:
+                fault.end()
+            time.sleep(dice.uniform(0.5, 3))
+    expect(caused, "at least one fault")
+    scene.settle(seconds=180)
+    order_watch.expect_order_kept(scene)
+    scene.expect_no_attempt_used()
+    kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(caused.items()))
+    scene.notes.append(f"Seed {scene.options.seed}: {caused.total()} faults ({kinds}); {load.retries} client retries.")

@@ -1,0 +1,152 @@
+"""Messages that are bad, repeated or early."""
+
+from typing import Any
+
+from pamqp.commands import Basic
+
+from orderflow.drills.catalogue import drill
+from orderflow.drills.crashes import PUBLISHED
+from orderflow.drills.scene import PLENTY, WAREHOUSE, Scene, expect
+from shared.broker.link import Link
+from shared.ids import new_id
+from shared.testing.deployment import Replica
+from shared.testing.waiting import until
+from shared.topology import EXCHANGE
+
+_BROKER_LIMIT_BYTES = 16 * 1024 * 1024
+
+
+def _intercept(scene: Scene, events: int) -> list[bytes]:
+    """Takes what the order service has published out of the warehouse's queue, in order."""
+    scene.await_rows("orders", PUBLISHED, events)
+    return scene.servers.broker.drain(WAREHOUSE.queue)
+
+
+def _failed(replica: Replica, box: str) -> Any:
+    return until(f"a failed row in the {box}", lambda: replica.get(f"/ops/{box}", state="failed")["items"])
+
+
+@drill()
+def poison(scene: Scene) -> None:
+    """The handler always raises for one order, in a batch of good ones."""
+    scene.stock(MUG=PLENTY, CURSED=PLENTY)
+    [orders] = scene.start("orders")
+    good = scene.place(orders, times=10)
+    [bad] = scene.place(orders, "CURSED")
+    good += scene.place(orders, times=10)
+    orders.post(f"/orders/{bad}/cancel")
+    scene.await_rows("orders", PUBLISHED, 22)
+
+    curse = "IF NEW.lines::text ~ 'CURSED' THEN RAISE 'this order is cursed'; END IF;"
+    with scene.trigger("warehouse", "INSERT ON reservations", curse):
+        [warehouse] = scene.start("warehouse")
+        scene.await_status("reserved", good)
+        [failed] = _failed(warehouse, "inbox")
+    expect(failed["subject"] == bad and "cursed" in failed["last_error"], "that order to be kept with its error")
+    expect(warehouse.get("/ops/status")["inbox"]["waiting"] == 1, "its cancel to wait behind it")
+
+    warehouse.post(f"/ops/inbox/{failed['id']}/retry")
+    scene.await_status("cancelled", [bad])
+    scene.settle()
+
+
+@drill()
+def oversize(scene: Scene) -> None:
+    """One event above the broker's size limit, among 50."""
+    scene.stock(MUG=PLENTY)
+    orders, _ = scene.spawn("orders", relay_mode="off"), scene.spawn("warehouse")
+    scene.place(orders.ready(), times=25)
+    scene.sql(
+        "orders",
+        "INSERT INTO outbox_messages (id, type, subject, sequence, payload)"
+        " VALUES (%s, 'order.noted.v1', 'huge', 1, jsonb_build_object('note', repeat('x', %s)))",
+        new_id(),
+        _BROKER_LIMIT_BYTES,
+    )
+    scene.place(orders, times=24)
+    scene.spawn("orders", "relay")
+    scene.await_status("reserved", scene.accepted)
+    [failed] = _failed(orders, "outbox")
+    expect(
+        failed["subject"] == "huge" and "too large" in failed["last_error"],
+        "that one alone to fail, for its size",
+    )
+    orders.post(f"/ops/outbox/{failed['id']}/discard")
+    scene.settle()
+
+
+class _BrokenProperties(Basic.Properties):
+    def marshal(self) -> bytes:
+        return super().marshal().replace(b"????", b"\xff\xfe\xfd\xfc")
+
+
+@drill()
+def undecodable(scene: Scene) -> None:
+    """A message whose id is not UTF-8, which the AMQP client cannot parse, among good ones."""
+    scene.stock(MUG=PLENTY)
+    broker = scene.servers.broker
+    [orders] = scene.start("orders")
+    scene.place(orders, times=10)
+    scene.await_rows("orders", PUBLISHED, 10)
+
+    async def publish_broken(link: Link) -> None:
+        properties = _BrokenProperties(message_id="????", delivery_mode=2)
+        await link.channel.basic_publish(b"broken", exchange=EXCHANGE, routing_key="order.x", properties=properties)
+
+    broker.call(publish_broken)
+    scene.place(orders, times=10)
+    scene.await_rows("orders", PUBLISHED, 20)
+    [warehouse] = scene.start("warehouse")
+    scene.await_status("reserved", scene.accepted)
+    [letter] = until("a dead letter", lambda: warehouse.get("/ops/dead-letters")["items"])
+    expect(
+        letter["body"] == "broken" and "decoded" in letter["error"],
+        f"that one alone to be dead-lettered: {letter}",
+    )
+    until("it to be back after the look", lambda: broker.depth(WAREHOUSE.dead_letter_queue) == 1)
+    broker.call(lambda link: link.channel.queue_purge(WAREHOUSE.dead_letter_queue))
+    scene.settle()
+
+
+@drill()
+def duplicates(scene: Scene) -> None:
+    """20 copies of one event at once, to two warehouse replicas."""
+    scene.stock(MUG=PLENTY)
+    [orders] = scene.start("orders")
+    scene.place(orders)
+    [event] = _intercept(scene, 1)
+    replicas = scene.start("warehouse", "warehouse")
+    scene.await_consumers("warehouse", 2)
+    scene.servers.broker.publish("order.created.v1", [event] * 20)
+    scene.await_duplicates(19)
+    expect(all(replica.logged("event duplicate") for replica in replicas), "both replicas to get copies")
+    scene.settle()
+    expect(scene.sql("warehouse", "SELECT reserved FROM stock") == [(1,)], "one unit to be reserved")
+
+
+@drill()
+def reorder(scene: Scene) -> None:
+    """A cancel arrives before its order; then 30 such pairs at once, on two replicas."""
+    scene.stock(MUG=PLENTY)
+    broker = scene.servers.broker
+    [orders] = scene.start("orders")
+    for order_id in scene.place(orders, times=31):
+        orders.post(f"/orders/{order_id}/cancel")
+    events = _intercept(scene, 62)
+    pairs = [[event for event in events if order_id.encode() in event] for order_id in scene.accepted]
+    expect(all(b"order.created" in created for created, _ in pairs), "the relay to have sent each pair in order")
+    scene.start("warehouse", "warehouse")
+    scene.await_consumers("warehouse", 2)
+
+    (created, cancel), *others = pairs
+    broker.publish("order.cancel_requested.v1", [cancel])
+    scene.await_rows("warehouse", "inbox_messages WHERE state = 'waiting'")
+    expect(not scene.count("warehouse", "reservations"), "the early cancel to have no effect yet")
+    broker.publish("order.created.v1", [created])
+    broker.publish("order.any", [event for pair in others for event in reversed(pair)])
+
+    scene.await_status("cancelled", scene.accepted)
+    scene.settle()
+    confirmed = scene.count("warehouse", "outbox_messages WHERE type = 'reservation.confirmed.v1' AND sequence = 1")
+    expect(confirmed == len(pairs), "each order to be reserved first and released second")
+    expect(scene.sql("warehouse", "SELECT reserved FROM stock") == [(0,)], "nothing to stay reserved")

@@ -1,0 +1,75 @@
+"""Watches the order of events from outside the services: on the wire, and as each inbox applies them."""
+
+import json
+
+from orderflow.drills.scene import ORDERS, WAREHOUSE, Scene, expect
+from shared.broker.link import Link
+from shared.topology import EXCHANGE
+
+TAP = "drill.tap"
+
+_RECORD = """
+IF NEW.state = 'processed' THEN
+    INSERT INTO drill_applied (subject, sequence) VALUES (NEW.subject, NEW.sequence);
+END IF;
+"""
+# Within one transaction, rows are written in any order.
+_MISAPPLIED = """
+drill_applied AS later WHERE sequence > 1 AND NOT EXISTS (
+    SELECT FROM drill_applied WHERE subject = later.subject AND sequence = later.sequence - 1
+        AND (turn < later.turn OR transaction = later.transaction))
+"""
+
+
+def open_tap(scene: Scene) -> None:
+    """A durable queue that gets a copy of every event."""
+
+    async def declare(link: Link) -> None:
+        await link.channel.queue_declare(TAP, durable=True, arguments={"x-queue-type": "quorum"})
+        await link.channel.queue_bind(TAP, EXCHANGE, "#")
+
+    scene.servers.broker.call(declare)
+    scene.cleanup.callback(_delete_tap, scene)
+
+
+def _delete_tap(scene: Scene) -> None:
+    if scene.servers.broker.process.running:
+        scene.servers.broker.process.resume()
+        scene.servers.broker.delete_queues(TAP)
+
+
+def start(scene: Scene) -> None:
+    open_tap(scene)
+    for service in (ORDERS, WAREHOUSE):
+        scene.sql(
+            service.name,
+            "CREATE TABLE drill_applied (turn serial, transaction xid8 DEFAULT pg_current_xact_id(),"
+            " subject text, sequence bigint); CREATE INDEX ON drill_applied (subject);"
+            "CREATE FUNCTION drill_record() RETURNS trigger LANGUAGE plpgsql"
+            f" AS $$ BEGIN {_RECORD} RETURN NULL; END $$;"
+            "CREATE TRIGGER drill_record AFTER INSERT OR UPDATE ON inbox_messages"
+            " FOR EACH ROW EXECUTE FUNCTION drill_record()",
+        )
+
+
+def expect_order_kept(scene: Scene) -> None:
+    """Call it once the scene has settled."""
+    reached: dict[tuple[str, str], int] = {}
+    early = 0
+    for event in map(json.loads, scene.servers.broker.drain(TAP)):
+        lane = (event["source"], event["subject"])
+        early += event["aggregateseq"] > reached.get(lane, 0) + 1
+        reached[lane] = max(reached.get(lane, 0), event["aggregateseq"])
+    published = scene.observed().published
+    expect(sum(reached.values()) == published, f"all {published} events on the wire, not {sum(reached.values())}")
+    expect(not early, f"no event to be sent before its predecessor, but {early} were")
+
+    applied = 0
+    for service in (ORDERS, WAREHOUSE):
+        applied += scene.count(service.name, "drill_applied")
+        expect(
+            not scene.count(service.name, _MISAPPLIED),
+            f"{service.name} to apply no event before its predecessor",
+        )
+    expect(applied == published, f"each of the {published} events to be applied once, not {applied} in all")
+    scene.notes.append(f"Of {published} events, none was lost, applied twice, or sent or applied out of order.")
