@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, AwareDatetime, Field, StringConstraints
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 def _without_nul(text: str) -> str:
@@ -26,6 +27,12 @@ def _in_utc(moment: datetime) -> datetime:
         return moment.astimezone(UTC)
     except OverflowError:
         raise ValueError("must lie in the years 1 to 9999") from None
+
+
+def spellings(subject: str) -> list[str]:
+    """What a person who types this subject may mean: a UUID is the same in either case."""
+    trimmed = subject.strip()
+    return [subject, trimmed.lower() if _UUID.fullmatch(trimmed) else trimmed]
 
 
 def now() -> datetime:

@@ -10,6 +10,7 @@ from shared.inbox import store
 from shared.inbox.messages import Message
 from shared.inbox.models import UNFINISHED
 from shared.refusals import Conflict, NotFound
+from shared.values import spellings
 
 _FRESH_ATTEMPTS = (
     "UPDATE inbox_messages SET state = 'retrying', attempts = 0, next_attempt_at = now(), finished_at = NULL"
@@ -22,7 +23,7 @@ AND (%(since)s::timestamptz IS NULL OR created_at >= %(since)s)
 
 _WAITING = """
 SELECT subject FROM inbox_messages
-WHERE state = 'waiting' AND source = %(source)s AND (%(subject)s::text IS NULL OR subject = %(subject)s)
+WHERE state = 'waiting' AND source = %(source)s AND (%(subjects)s::text[] IS NULL OR subject = ANY (%(subjects)s))
 """
 
 _SKIP_GAPS = """
@@ -103,7 +104,7 @@ async def skip_gaps(database: Database, source: str, subject: str | None) -> int
         cursor = await connection.execute(
             f"SELECT lane FROM inbox_positions WHERE source = %(source)s AND lane IN ({_WAITING})"
             " ORDER BY lane FOR UPDATE",
-            {"source": source, "subject": subject},
+            {"source": source, "subjects": subject and spellings(subject)},
         )
         locked = [lane async for (lane,) in cursor]
         cursor = await connection.execute(_SKIP_GAPS, {"source": source, "locked": locked})

@@ -7,7 +7,7 @@ from aiormq.abc import DeliveredMessage
 from pydantic import Field, TypeAdapter
 from pydantic_core import from_json
 from sqlalchemy import Text, case, cast
-from sqlmodel import col, select
+from sqlmodel import SQLModel, col, select
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select
 
@@ -20,7 +20,7 @@ from shared.inbox.models import InboxMessage
 from shared.ops.schemas import DeadLetter, InboxEntry, OutboxEntry
 from shared.outbox.models import OutboxMessage
 from shared.runtime import Runtime
-from shared.values import Moment
+from shared.values import Moment, spellings
 from shared.web.paging import Keyset, Page, PageRequest, cursor_for
 
 SHOWN_BODY_BYTES = 10_000
@@ -47,16 +47,20 @@ async def outbox(session: AsyncSession, request: PageRequest, **filters: object)
     fits = col(OutboxMessage.payload_bytes) <= MAX_EVENT_BYTES
     columns = [getattr(OutboxMessage, name) for name in OutboxEntry.model_fields if name != "payload"]
     query = Select[Any](*columns, case((fits, cast(OutboxMessage.payload, Text))).label("payload"))
-    return await _OUTBOX_ORDER.page(session, query.filter_by(**_given(filters)), request, _outbox_entry)
+    return await _OUTBOX_ORDER.page(session, query.where(*_matching(OutboxMessage, filters)), request, _outbox_entry)
 
 
 async def inbox(session: AsyncSession, request: PageRequest, **filters: object) -> Page[InboxEntry]:
-    query = select(InboxMessage).filter_by(**_given(filters))
+    query = select(InboxMessage).where(*_matching(InboxMessage, filters))
     return await _INBOX_ORDER.page(session, query, request, _inbox_entry)
 
 
-def _given(filters: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in filters.items() if value is not None}
+def _matching(table: type[SQLModel], filters: dict[str, Any]) -> list[Any]:
+    return [
+        getattr(table, name).in_(spellings(value) if name == "subject" else [value])
+        for name, value in filters.items()
+        if value is not None
+    ]
 
 
 def _dead_letter(message: DeliveredMessage) -> DeadLetter:

@@ -9,8 +9,9 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shared import asyncapi
 from shared.inbox import Inbox
-from shared.ops import probes
+from shared.ops import console, probes
 from shared.ops import routes as ops_routes
 from shared.runtime import Runtime
 from shared.settings import RelaySettings, Settings, SettingsError
@@ -103,8 +104,13 @@ def create_app(service: Service, routers: Sequence[APIRouter], inbox: Inbox) -> 
     app = _base_app(service, lifespan=lifespan)
     app.add_middleware(_TimeRequests)
     app.add_middleware(_CheckSettings, service=service)
-    for router in (*routers, probes.router, ops_routes.router):
+    for router in (*routers, probes.router, ops_routes.router, console.router):
         app.include_router(router)
+
+    @app.get("/asyncapi.json", include_in_schema=False)
+    async def describe_events() -> dict[str, Any]:
+        return asyncapi.document(service, app.version)
+
     return app
 
 

@@ -1,0 +1,31 @@
+"""/console: static files over the /ops routes."""
+
+from importlib.resources import files
+from typing import Literal
+
+from fastapi import APIRouter, Response
+
+router = APIRouter(include_in_schema=False)
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_HEADERS = {
+    # Even if markup in a payload reached the page, it could neither run nor call out.
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def _file(name: str) -> Response:
+    media_type = _MEDIA_TYPES[name.partition(".")[2]]
+    return Response((files(__name__) / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+
+
+@router.get("/console")
+async def page() -> Response:
+    return _file("index.html")
+
+
+@router.get("/console/{name}")
+async def asset(name: Literal["style.css", "main.js", "views.js"]) -> Response:
+    return _file(name)
