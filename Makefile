@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMPOSE ?= docker compose
 
-.PHONY: run test test-console lint lock
+.PHONY: run compose test test-console lint lock
 
 run: .venv/installed
 	$(BIN)/orderflow up $(ARGS)
+
+compose:
+	sh deploy/compose/secrets.sh
+	$(COMPOSE) up --build $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)

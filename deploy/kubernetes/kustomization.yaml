@@ -1,0 +1,9 @@
+# Needs your image, and the Secrets orders-settings and warehouse-settings: see docs/deploying.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: orderflow
+resources: [orders, warehouse]
+images:
+  - name: orderflow
+    newName: orderflow
+    newTag: 1.0.0

@@ -1,0 +1,73 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a broker outage fires once for two replicas, and clears
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders", instance="a"}', values: 0+60x9 0x10}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders", instance="b"}', values: 0+60x9 0x10}
+      - {series: 'outbox_publish_failures_total{service="orders"}', values: 0+12x9 108x10}
+    promql_expr_test:
+      - {expr: &firing 'count by (alertname, service) (ALERTS{alertstate="firing"})', eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="OutboxOldestUnpublished", service="orders"}', value: 1}]
+      - expr: *firing
+        eval_time: 9m
+        exp_samples:
+          - {labels: '{alertname="OutboxOldestUnpublished", service="orders"}', value: 1}
+          - {labels: '{alertname="OutboxPublishFailures", service="orders"}', value: 1}
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+
+  - name: stuck messages fire, and a queue that shrinks does not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'outbox_failed_messages{service="orders"}', values: 0 0 1x18}
+      - {series: 'inbox_failed_messages{service="orders"}', values: 0 0 1x18}
+      - {series: 'inbox_oldest_waiting_age_seconds{service="orders"}', values: 0+60x20}
+      - {series: 'inbox_oldest_waiting_age_seconds{service="warehouse"}', values: 0x20}
+      - {series: 'inbox_oldest_retrying_age_seconds{service="warehouse"}', values: 0+60x20}
+      - {series: 'broker_dead_letters{service="orders"}', values: 0 0 3x18}
+      - {series: 'broker_queued_messages{service="orders"}', values: 9000-400x20}
+      - {series: 'broker_queued_messages{service="warehouse"}', values: 5x20}
+      - {series: 'broker_queued_messages{service="idle"}', values: 0x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="OutboxFailedMessages", service="orders"}', value: 1}
+          - {labels: '{alertname="InboxFailedMessages", service="orders"}', value: 1}
+          - {labels: '{alertname="InboxWaitingTooLong", service="orders"}', value: 1}
+          - {labels: '{alertname="InboxWaitingTooLong", service="warehouse"}', value: 1}
+          - {labels: '{alertname="DeadLetters", service="orders"}', value: 1}
+          - {labels: '{alertname="QueueNotDraining", service="warehouse"}', value: 1}
+
+  - name: a service that is down, or cannot read its database, is not taken for healthy
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x10}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0 0 stale}
+      - {series: 'up{job="orderflow", service="warehouse"}', values: 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="MetricsMissing", service="orders"}', value: 1}
+          - {labels: '{alertname="MetricsMissing", service="warehouse"}', value: 1}
+
+  - name: nothing is scraped at all
+    interval: 1m
+    alert_rule_test:
+      - alertname: MetricsMissing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: orderflow, severity: page}
+            exp_annotations:
+              summary: Nothing reports on the outbox of any service
+              runbook: docs/runbook.md#metrics-are-missing
