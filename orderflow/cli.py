@@ -1,14 +1,15 @@
-"""The commands that production needs. Each imports what it uses when it runs, so that all start quickly."""
+"""The commands that run the services. Each imports what it uses when it runs, so that all start quickly."""
 
 import asyncio
 import signal
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orderflow import tooling
-from orderflow.console import ServiceArgument, fail, out, valid_settings
+from orderflow.console import RelayMode, ServiceArgument, fail, local_stack, out, valid_settings
 from shared.settings import DatabaseSettings, RelaySettings, Settings, TokenSettings
 
 if TYPE_CHECKING:
@@ -26,6 +27,23 @@ app = typer.Typer(
 app.add_typer(tooling.app)
 
 HostOption = Annotated[str, typer.Option(help="The address to listen on.")]
+
+
+@app.command()
+def up(
+    folder: Annotated[Path, typer.Option("--dir", help="Where the data stays.")] = Path(".orderflow"),
+    once: Annotated[bool, typer.Option("--once", help="Stop after the order's journey.")] = False,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65000, help="The first service's port; the others follow. 0: any."),
+    ] = None,
+    relay_mode: Annotated[RelayMode | None, typer.Option(case_sensitive=False, help="Default: poll.")] = None,
+) -> None:
+    """Start PostgreSQL, RabbitMQ and the services, and follow one order through them."""
+    with local_stack():
+        from orderflow.up import run
+
+        run(folder.expanduser().resolve(), once, port, relay_mode)
 
 
 @app.command()

@@ -1,7 +1,9 @@
 """How commands take a service's name, talk to people, and fail."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import Annotated, NoReturn
 
 import typer
@@ -16,6 +18,11 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _NAMES = ", ".join(service.name for service in SERVICES)
+
+
+class RelayMode(StrEnum):
+    POLL = "poll"
+    CDC = "cdc"
 
 
 def _service(name: str) -> Service:
@@ -40,3 +47,17 @@ def valid_settings() -> Iterator[None]:
         yield
     except SettingsError as error:
         fail(str(error), code=2)
+
+
+@contextmanager
+def local_stack() -> Iterator[None]:
+    try:
+        from shared.testing.processes import LaunchError
+    except ImportError:
+        fail('this command needs the local stack: pip install ".[local]"', code=2)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except (LaunchError, OSError) as error:
+        fail(str(error))

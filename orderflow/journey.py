@@ -34,6 +34,8 @@ def show(replicas: Mapping[str, Replica]) -> None:
         rows = lambda: replica.get(f"/ops/{box}", subject=order["id"], state=state)["items"]  # noqa: E731
         return until(f"a {state} row in the {box} of {replica.service.name}; see {replica.log}", rows)[0]
 
+    out.print("Each time is from a database row. A marker can follow the next step: nobody waits for it.\n")
+
     def step(number: int, moment: str, title: str, detail: str) -> None:
         elapsed = (datetime.fromisoformat(moment) - placed_at).total_seconds() * 1000
         out.print(f"{number}. {elapsed:+5.0f} ms  {title}", style="bold")
@@ -60,7 +62,7 @@ def show(replicas: Mapping[str, Replica]) -> None:
         "warehouse commits the inbox row, the reservation and its reply together, then acks",
         f"MUG-1 has {level['reserved']} reserved and {level['available']} available; outbox row {reply['type']}",
     )
-    step(4, reply["published_at"], "the warehouse's relay publishes the reply", f"event {reply['id']}")
+    step(4, reply["published_at"], "the warehouse's relay has the reply confirmed", f"event {reply['id']}")
     answer = row(orders, "inbox", "processed")
     status = orders.get(f"/orders/{order['id']}")["status"]
     step(

@@ -10,7 +10,7 @@ from pathlib import Path
 import rattler
 from rich.console import Console
 
-from shared.testing.processes import LaunchError
+from shared.testing.processes import LaunchError, run
 
 SERVER_PACKAGES = ("postgresql 18.*", "rabbitmq-server 4.2.*")
 
@@ -68,3 +68,28 @@ def program(name: str) -> str:
     if found := shutil.which(name, path=search_path()):
         return str(Path(found).absolute())
     raise LaunchError(f"`{name}` is not in ORDERFLOW_SERVERS or on the PATH")
+
+
+def system_program(name: str, package: str) -> tuple[Path, dict[str, str]]:
+    """For what conda-forge lacks: from the PATH, or else a Debian package. Also gives the environment it needs."""
+    if installed := shutil.which(name, path=f"{search_path()}{os.pathsep}/usr/sbin"):
+        return Path(installed), {}
+    if not shutil.which("apt-get"):
+        raise LaunchError(f"install {package}, so that `{name}` is on the PATH")
+    folder = cache_folder() / package
+    if not (folder / ".complete").exists():
+        _unpack_debian_package(package, folder)
+    libraries = os.pathsep.join({str(each.parent) for each in folder.rglob("*.so.*")})
+    return next(folder.glob(f"files/usr/*bin/{name}")), {"LD_LIBRARY_PATH": libraries}
+
+
+def _unpack_debian_package(package: str, folder: Path) -> None:
+    """With the libraries that this machine lacks. It needs no root and installs nothing."""
+    for name in ("lists/partial", "archives/partial"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    private = [f"-oDir::State::Lists={folder}/lists", f"-oDir::Cache={folder}", "-oDebug::NoLocking=1"]
+    run(["apt-get", *private, "update"])
+    run(["apt-get", *private, "install", "--download-only", "--yes", "--no-install-recommends", package])
+    for archive in (folder / "archives").glob("*.deb"):
+        run(["dpkg-deb", "--extract", archive, folder / "files"])
+    (folder / ".complete").touch()

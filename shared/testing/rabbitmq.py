@@ -102,12 +102,12 @@ class RabbitMQ:
     def control(self, *arguments: str) -> str:
         return run([program("rabbitmqctl"), "--quiet", *arguments], self._env)
 
-    def call(self, action: Callable[[Link], Awaitable[T]]) -> T:
+    def call(self, action: Callable[[Link], Awaitable[T]], seconds: float = 120) -> T:
         """Runs `action` on a connection of its own."""
 
         async def connected() -> T:
             async with connect([URL(self.url())], "launcher") as link:
-                with link.deadline(120):
+                with link.deadline(seconds):
                     return await action(link)
 
         return asyncio.run(connected())

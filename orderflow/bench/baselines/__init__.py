@@ -1,0 +1,1 @@
+"""What orderflow is measured beside. Each runs as a process of its own, on uvloop, and uses no service's code."""

@@ -1,0 +1,42 @@
+"""The work that every contender gets: two-line orders over 200 SKUs, about 500 bytes on the wire."""
+
+import json
+from typing import Any
+
+from shared.ids import new_id
+from shared.values import now
+
+SKUS = [f"SKU-{number:03}" for number in range(200)]
+UNITS = 10**9
+EVENT_TYPE = "order.created.v1"
+
+
+def lines(number: int, *, best_seller: bool = False) -> list[dict[str, Any]]:
+    first = 0 if best_seller else number % 100
+    return [{"sku": SKUS[index], "quantity": 2, "unit_price_minor": 1250} for index in (first, 100 + number * 7 % 100)]
+
+
+def payload(number: int, order_id: str) -> dict[str, Any]:
+    return {
+        "order_id": order_id,
+        "customer_id": f"customer-{number % 1000}",
+        "currency": "USD",
+        "total_minor": 5000,
+        "lines": lines(number),
+    }
+
+
+def message(number: int) -> bytes:
+    order_id = str(new_id())
+    envelope = {
+        "specversion": "1.0",
+        "id": str(new_id()),
+        "source": "/orders",
+        "type": EVENT_TYPE,
+        "time": now().isoformat(),
+        "datacontenttype": "application/json",
+        "subject": order_id,
+        "aggregateseq": 1,
+        "data": payload(number, order_id),
+    }
+    return json.dumps(envelope, separators=(",", ":")).encode()
