@@ -1,10 +1,8 @@
 """A service's connection pool, with a bound on every wait."""
 
-import asyncio
-import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from contextlib import asynccontextmanager
+from typing import Any, cast
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -16,14 +14,19 @@ from sqlalchemy.orm import SessionTransaction
 from sqlmodel import Session
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from shared.connection import PooledConnection
+
 # Each limit is longer than the one before, so the error that arrives names the real cause.
+# The connection's own limit on silence lies between the last two.
 LOCK_WAIT_SECONDS = 2.0
 STATEMENT_SECONDS = 5
-SILENCE_SECONDS = 6
 IDLE_IN_TRANSACTION_SECONDS = 10
 # With the silence limit, these keep an HTTP request's 503 within ten seconds.
 POOL_WAIT_SECONDS = 3
 CONNECT_SECONDS = 3
+
+# In a session's info: it only reads, so each statement runs by itself, with no transaction to end.
+FOR_READING = "database.for_reading"
 
 Rows = Sequence[Row[*tuple[Any, ...]]]
 
@@ -33,36 +36,29 @@ def connection_string(url: str) -> str:
     return make_conninfo(url, connect_timeout=conninfo_to_dict(url).get("connect_timeout", CONNECT_SECONDS))
 
 
-class ImpatientConnection(psycopg.AsyncConnection[Any]):
-    """Hangs up on a silent server. Cancelling a query is no way out: it waits on the same silence."""
-
-    async def wait(self, *args: Any, **kwargs: Any) -> Any:
-        timer = asyncio.get_running_loop().call_later(SILENCE_SECONDS, self._hang_up)
-        try:
-            return await super().wait(*args, **kwargs)
-        finally:
-            timer.cancel()
-
-    def _hang_up(self) -> None:
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(self.fileno())) as stream:
-            stream.shutdown(socket.SHUT_RDWR)
-
-
 class ServiceSession(Session):
     """The session class that the transaction hooks listen on."""
 
 
 @event.listens_for(ServiceSession, "after_begin")
 def _begin(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    # Connections are in autocommit mode so that BEGIN and the limits share one round trip.
+    # Connections are in autocommit mode so that BEGIN is ours to send, with the limits and the first statement.
     # SET LOCAL, unlike a connection option, passes through PgBouncer.
-    if not transaction.nested:
-        connection.exec_driver_sql(
+    if not transaction.nested and not session.info.get(FOR_READING):
+        defer(
+            connection,
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
             f"SET LOCAL lock_timeout = '{session.info['lock_wait']}s';"
             f"SET LOCAL statement_timeout = '{STATEMENT_SECONDS}s';"
-            f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'",
         )
+
+
+@event.listens_for(ServiceSession, "before_flush")
+@event.listens_for(ServiceSession, "before_commit")
+def _refuse_write_without_transaction(session: Session, *_: object) -> None:
+    if session.info.get(FOR_READING):
+        raise RuntimeError("the session of a GET route only reads; to write, open runtime.database.session()")
 
 
 class Database:
@@ -83,23 +79,20 @@ class Database:
             json_deserializer=from_json,
         )
 
-    async def _connect(self) -> ImpatientConnection:
-        # Nothing is prepared: a plan made while a queue table was empty would scan it once it is full.
-        connection = await ImpatientConnection.connect(
-            self.connection_string, autocommit=True, prepare_threshold=None, client_encoding="utf8"
-        )
+    async def _connect(self) -> PooledConnection:
+        connection = await PooledConnection.connect(self.connection_string, autocommit=True, client_encoding="utf8")
         # The server gives up a statement, and its locks, when this process dies or stops reading.
         await connection.execute(
             f"SET client_connection_check_interval = '1s';SET tcp_user_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'"
         )
         return connection
 
-    def session(self, lock_wait: float = LOCK_WAIT_SECONDS) -> AsyncSession:
+    def session(self, lock_wait: float = LOCK_WAIT_SECONDS, *, for_reading: bool = False) -> AsyncSession:
         return AsyncSession(
             self._engine,
             sync_session_class=ServiceSession,
             expire_on_commit=False,
-            info={**self.session_info, "lock_wait": lock_wait},
+            info={**self.session_info, "lock_wait": lock_wait, FOR_READING: for_reading},
         )
 
     async def query(self, statement: str, **parameters: object) -> Rows:
@@ -127,6 +120,17 @@ async def execute(session: AsyncSession, statement: str, **parameters: object) -
     connection = await session.connection()
     result = await connection.exec_driver_sql(statement, parameters)
     return result.all() if result.returns_rows else []
+
+
+def defer(connection: Connection, statement: str, **parameters: object) -> None:
+    """Runs the statement ahead of the transaction's next one, or of its commit, which is where an error shows."""
+    cast(PooledConnection, connection.connection.driver_connection).defer(statement, parameters or None)
+
+
+async def write_rows(session: AsyncSession, statement: str, rows: Sequence[object]) -> None:
+    """Defers a statement that takes its rows as %(rows)s. With no rows there is nothing to do."""
+    if rows and (connection := (await session.connection()).sync_connection):
+        defer(connection, statement, rows=as_json(rows))
 
 
 def as_json(rows: object) -> str:

@@ -1,6 +1,7 @@
 """The one place that wires a service's process together."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 
 DRAIN_SECONDS = 4
 ABORT_SECONDS = 2
+GC_THRESHOLD = 20_000
 
 
 class Runtime:
@@ -66,6 +68,10 @@ class Runtime:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        # A batch keeps thousands of objects alive for a moment, which by default sets off one full collection
+        # after another, each through everything that was imported.
+        gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
         stop = asyncio.Event()
         self._tasks = [
             asyncio.create_task(supervise(name, partial(job, stop), stop), name=name)

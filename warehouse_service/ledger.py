@@ -10,7 +10,7 @@ from uuid import UUID
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import as_json, execute
+from shared.database import as_json, execute, write_rows
 from warehouse_service.stock import Hold, Level
 
 _LOCK_RESERVATIONS = """
@@ -68,13 +68,9 @@ async def locked(
     new = [_as_row(hold) for order_id, hold in holds.items() if order_id not in statuses]
     changed = [_as_row(holds[order_id]) for order_id, status in statuses.items() if holds[order_id].status != status]
     moved = [levels[row.sku] for row in rows if levels[row.sku] != Level(*row)]
-    for statement, values in (
-        (_INSERT_RESERVATIONS, new),
-        (_UPDATE_RESERVATIONS, changed),
-        (_UPDATE_STOCK, moved),
-    ):
-        if values:
-            await execute(session, statement, rows=as_json(values))
+    await write_rows(session, _INSERT_RESERVATIONS, new)
+    await write_rows(session, _UPDATE_RESERVATIONS, changed)
+    await write_rows(session, _UPDATE_STOCK, moved)
 
 
 def _as_row(hold: Hold) -> dict[str, object]:

@@ -8,15 +8,17 @@ from statistics import median
 
 import uvloop
 
-from orderflow.bench.client import connected, place_orders
+from orderflow.bench.client import Client, connected, place_orders
 from orderflow.bench.stand import Stand
 from shared.testing.postgres import query
 from shared.testing.processes import free_port, is_listening
 from shared.testing.waiting import until
 
 WARM_UP_ORDERS = 200
+TURN = 1000
 IDLE_ORDERS = 100
 IDLE_PAUSE_SECONDS = 0.02
+READ_PAUSE_SECONDS = 0.002
 
 _END_TO_END = """
 SELECT count(*) / extract(epoch FROM max(updated_at) - min(created_at))::float8,
@@ -37,40 +39,38 @@ def _token(stand: Stand) -> str:
     return stand.token("orders", "bench", "orders")
 
 
-def _orders_per_second(stand: Stand, port: int, token: str | None, url: str) -> float:
-    uvloop.run(place_orders([port], token, WARM_UP_ORDERS))
+def _seconds_to_place(port: int, token: str | None, count: int) -> float:
     started = time.perf_counter()
-    uvloop.run(place_orders([port], token, stand.events))
-    seconds = time.perf_counter() - started
-    [(stored,)] = query(url, "SELECT count(*) FROM outbox_messages")
-    return float(stored - WARM_UP_ORDERS) / seconds
+    uvloop.run(place_orders([port], token, count))
+    return time.perf_counter() - started
 
 
 def api(stand: Stand) -> None:
-    """Neither relays meanwhile."""
+    """Neither relays meanwhile. They take short turns, so that a shared machine's moods hit both alike."""
     plain = stand.row("plain SQLModel route", "orders/s")
     ours = stand.row("POST /orders", "orders/s", plain, ("at least", 1))
     for _ in stand.rounds:
         url = stand.new_outbox("small")
         [orders] = stand.start("orders", database_url=url, relay_mode="off")
-        ours.record(_orders_per_second(stand, orders.port, _token(stand), url))
-        orders.stop()
         with _plain_api(stand) as port:
-            plain.record(_orders_per_second(stand, port, None, stand.baseline_url))
+            routes = ((orders.port, _token(stand)), (port, None))
+            for route in routes:
+                _seconds_to_place(*route, WARM_UP_ORDERS)
+            turns = [[_seconds_to_place(*route, TURN) for route in routes] for _ in range(0, stand.events, TURN)]
+        for index, (row, database) in enumerate(((ours, url), (plain, stand.baseline_url))):
+            [(stored,)] = query(database, "SELECT count(*) FROM outbox_messages")
+            row.record((stored - WARM_UP_ORDERS) / sum(turn[index] for turn in turns))
+        orders.stop()
 
 
-async def _idle_latency(port: int, token: str | None, *, until_reserved: bool) -> float:
-    samples = []
-    async with connected(port, token) as client:
-        for number in range(IDLE_ORDERS):
-            await asyncio.sleep(IDLE_PAUSE_SECONDS)
-            started = time.perf_counter()
-            order = await client.place(number)
-            while until_reserved and order["status"] != "reserved":
-                await asyncio.sleep(0.001)
-                order = await client.send(f"GET /orders/{order['id']}")
-            samples.append(time.perf_counter() - started)
-    return 1000 * median(samples)
+async def _milliseconds(client: Client, number: int, wanted: str) -> float:
+    await asyncio.sleep(IDLE_PAUSE_SECONDS)
+    started = time.perf_counter()
+    order = await client.place(number)
+    while order["status"] != wanted:
+        await asyncio.sleep(READ_PAUSE_SECONDS)
+        order = await client.send(f"GET /orders/{order['id']}")
+    return 1000 * (time.perf_counter() - started)
 
 
 def round_trip(stand: Stand) -> None:
@@ -78,10 +78,19 @@ def round_trip(stand: Stand) -> None:
     ours = stand.row("POST until reserved is read", "ms", plain, ("at most", 8))
     stand.stock_up()
     orders, _ = stand.start("orders", "warehouse")
+
+    async def take_turns(plain_port: int) -> None:
+        async with connected(orders.port, _token(stand)) as whole, connected(plain_port, None) as bare:
+            for _ in stand.rounds:
+                pairs = [
+                    (await _milliseconds(whole, number, "reserved"), await _milliseconds(bare, number, "created"))
+                    for number in range(IDLE_ORDERS)
+                ]
+                for row, samples in zip((ours, plain), zip(*pairs, strict=True), strict=True):
+                    row.record(median(samples))
+
     with _plain_api(stand) as port:
-        for _round in stand.rounds:
-            ours.record(uvloop.run(_idle_latency(orders.port, _token(stand), until_reserved=True)))
-            plain.record(uvloop.run(_idle_latency(port, None, until_reserved=False)))
+        uvloop.run(take_turns(port))
 
 
 def _sustain(stand: Stand, ports: list[int], count: int, best_seller: bool) -> tuple[float, float, float]:

@@ -121,9 +121,11 @@ def frozen_replica(scene: Scene) -> None:
     scene.stock(MUG=PLENTY, TEE=PLENTY)
     orders, frozen = scene.start("orders", "warehouse")
     warm_up(scene, orders)
-    with scene.gate("warehouse", "INSERT ON outbox_messages") as held_up:
+    # It is frozen while it waits for the stock row, and so gets the lock and keeps it.
+    with scene.connect("warehouse") as holder:
+        holder.execute("SELECT FROM stock WHERE sku = 'MUG' FOR UPDATE")
         placed = scene.place(orders, "MUG")
-        held_up()
+        scene.await_rows("warehouse", "pg_locks WHERE NOT granted")
         frozen.pause()
     scene.await_rows("warehouse", "pg_stat_activity WHERE state = 'idle in transaction'")
     scene.start("warehouse")

@@ -1,5 +1,6 @@
 """The one definition of a subscriber's queues, declared by its consumer and by every producer."""
 
+from pamqp.commands import Queue
 from pamqp.common import FieldTable
 
 from shared.broker.link import Link
@@ -33,13 +34,16 @@ async def declare(link: Link, subscriber: Service) -> None:
     ):
         with link.deadline():
             await link.channel.queue_declare(queue, durable=True, arguments=arguments)
-    await bind(link, subscriber)
+    await bind(link, subscriber, wait=True)
 
 
-async def bind(link: Link, subscriber: Service) -> None:
+async def bind(link: Link, subscriber: Service, *, wait: bool) -> None:
+    """A publisher need not wait: a channel works in order, and closes if this fails, confirming nothing after it."""
     for topic in subscriber.subscribes_to:
         with link.deadline():
-            await link.channel.queue_bind(subscriber.queue, EXCHANGE, f"{topic}.#")
+            await link.channel.rpc(
+                Queue.Bind(queue=subscriber.queue, exchange=EXCHANGE, routing_key=f"{topic}.#", nowait=not wait)
+            )
 
 
 async def depth(link: Link, queue: str) -> int:

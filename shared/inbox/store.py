@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, as_json, execute
+from shared.database import Database, as_json, execute, write_rows
 from shared.inbox.messages import Lane, Message, Position
 from shared.inbox.models import UNFINISHED
 from shared.inbox.ordering import Aggregate
@@ -23,7 +23,11 @@ _LOAD = """
 SELECT replace(id::text, '-', ''), subject, source, sequence, event_id, state, attempts, last_error,
     extract(epoch FROM next_attempt_at - clock_timestamp())::float8,
     CASE WHEN state IN ('waiting', 'retrying', 'failed') THEN body END
-FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[] || ARRAY (
+FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[] {related}) ORDER BY created_at
+"""
+# Only an aggregate that has been seen before can have other rows.
+_RELATED = """
+|| ARRAY (
     SELECT related.id
     FROM jsonb_to_recordset(%(seen)s::jsonb) AS lane (subject text, source text, sequences bigint[]),
     LATERAL (
@@ -34,8 +38,7 @@ FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[] || ARRAY (
             WHERE subject = lane.subject AND source = lane.source AND sequence IS NOT NULL
               AND state IN ('waiting', 'retrying', 'failed')
             ORDER BY sequence, created_at LIMIT %(window)s)
-    ) AS related))
-ORDER BY created_at
+    ) AS related)
 """
 
 _INSERT = """
@@ -105,7 +108,8 @@ async def lock(session: AsyncSession, messages: Sequence[Message], window: int) 
             seen.append({"subject": name, "source": source, "sequences": sequences[lane]})
 
     ids = "{" + ",".join(message.id for message in messages) + "}"
-    rows = await execute(session, _LOAD, ids=ids, seen=as_json(seen), window=window)
+    load = _LOAD.format(related=_RELATED if seen else "")
+    rows = await execute(session, load, ids=ids, seen=as_json(seen), window=window)
     for row_id, subject, source, sequence, event_id, state, attempts, last_error, due_in, body in rows:
         snapshot.known_ids.add(row_id)
         if sequence is not None and (aggregate := aggregates.get(Lane(subject, source))):
@@ -138,13 +142,9 @@ async def save(session: AsyncSession, snapshot: Snapshot, new: Iterable[Message]
         for lane, aggregate in snapshot.aggregates.items()
         if aggregate.position.applied != snapshot.applied[lane]
     ]
-    for statement, rows in (
-        (_INSERT, inserts),
-        (_UPDATE, list(map(_progress, changed))),
-        (_MOVE_POSITIONS, moves),
-    ):
-        if rows:
-            await execute(session, statement, rows=as_json(rows))
+    await write_rows(session, _INSERT, inserts)
+    await write_rows(session, _UPDATE, list(map(_progress, changed)))
+    await write_rows(session, _MOVE_POSITIONS, moves)
     return changed
 
 

@@ -8,7 +8,8 @@ import psycopg
 import structlog
 from psycopg.conninfo import make_conninfo
 
-from shared.database import Database, ImpatientConnection
+from shared.connection import ImpatientConnection
+from shared.database import Database
 from shared.outbox.backlog import Backlog
 from shared.outbox.models import lane_of
 from shared.outbox.replication import SILENCE_SECONDS, ReplicationStream, inserted_columns

@@ -149,7 +149,7 @@ class Relay:
         """Binds before every batch, because a confirm only says that some queue took the message."""
         for subscriber in {each for kind in set(event_types) for each in SERVICES.subscribers(kind)}:
             if subscriber in self._declared:
-                await queues.bind(link, subscriber)
+                await queues.bind(link, subscriber, wait=False)
             else:
                 await queues.declare(link, subscriber)
                 self._declared.add(subscriber)

@@ -8,7 +8,7 @@ from sqlalchemy.orm import SessionTransaction
 from sqlmodel import Session
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import ServiceSession, as_json
+from shared.database import ServiceSession, as_json, defer
 from shared.events import Event
 from shared.ids import new_id
 from shared.telemetry import tracing
@@ -70,7 +70,7 @@ def _insert(session: Session) -> None:
     # However many events a transaction has, they take one statement.
     if _rows(session) and not session.in_nested_transaction():
         session.flush()
-        session.connection().exec_driver_sql(_INSERT, {"rows": as_json(_rows(session))})
+        defer(session.connection(), _INSERT, rows=as_json(_rows(session)))
 
 
 @sqlalchemy_event.listens_for(ServiceSession, "after_commit")

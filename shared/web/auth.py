@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 
 import jwt
 import structlog
@@ -19,6 +20,7 @@ KEY_SET_FRESH_SECONDS = 300
 # Tokens with made-up key ids must not turn into a flood of requests to the provider.
 KEY_SET_MIN_PAUSE_SECONDS = 2
 KEY_SET_TIMEOUT_SECONDS = 3
+REMEMBERED_TOKENS = 1024
 
 _subject = TypeAdapter[str](Name)
 
@@ -76,30 +78,36 @@ class Authenticator:
     def __init__(self, settings: TokenSettings) -> None:
         self._settings = settings
         self._key_set = _KeySet(str(settings.jwks_url)) if settings.jwks_url else None
+        # A client sends the same token many times. Its signature is checked once for each key.
+        self._verify_once = lru_cache(REMEMBERED_TOKENS)(self._verify)
 
     async def caller(self, authorization: str) -> Caller:
         scheme, _, token = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthenticated("Send a token in the header `Authorization: Bearer <token>`.")
         try:
-            key, algorithm = await self._key_for(token := token.strip())
-            claims = jwt.decode(
-                token,
-                key,
-                algorithms=[algorithm],
-                audience=self._settings.jwt_audience,
-                issuer=self._settings.jwt_issuer,
-                # A provider whose clock is slightly ahead issues tokens "in the future".
-                options={"require": ["sub", "exp", "aud"], "verify_iat": False},
-            )
-            subject, scope = _subject.validate_python(claims["sub"]), claims.get("scope", "")
+            caller, expires_at = self._verify_once(token := token.strip(), *await self._key_for(token))
         except ValidationError:
             raise Unauthenticated("The token's `sub` must be 1 to 255 printable characters.") from None
         except (jwt.PyJWTError, RecursionError, OverflowError, TypeError) as error:
             raise Unauthenticated(f"The token is not valid. {describe(error)}") from None
-        if not isinstance(scope, str):
+        if expires_at <= time.time():
+            raise Unauthenticated("The token has expired.")
+        return caller
+
+    def _verify(self, token: str, key: jwt.PyJWK | str, algorithm: str) -> tuple[Caller, int]:
+        claims = jwt.decode(
+            token,
+            key,
+            algorithms=[algorithm],
+            audience=self._settings.jwt_audience,
+            issuer=self._settings.jwt_issuer,
+            # A provider whose clock is slightly ahead issues tokens "in the future".
+            options={"require": ["sub", "exp", "aud"], "verify_iat": False},
+        )
+        if not isinstance(scope := claims.get("scope", ""), str):
             raise Unauthenticated("The token's `scope` must be a space-separated string.")
-        return Caller(subject, frozenset(scope.split()))
+        return Caller(_subject.validate_python(claims["sub"]), frozenset(scope.split())), int(claims["exp"])
 
     async def _key_for(self, token: str) -> tuple[jwt.PyJWK | str, str]:
         """The key decides the algorithm. The token's own header never does."""

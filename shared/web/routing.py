@@ -75,7 +75,8 @@ def secured_router(*scopes: str, prefix: str = "", tag: str) -> APIRouter:
                     request = _JsonRequest(request.scope, request.receive)
                     await request.load()
                 # Only cleans up. Each operation commits for itself, before the answer is sent.
-                async with request.state.runtime.database.session() as request.state.session:
+                database = request.state.runtime.database
+                async with database.session(for_reading=request.method == "GET") as request.state.session:
                     return await handle(request)
 
             return guard
