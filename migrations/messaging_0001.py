@@ -35,7 +35,7 @@ CREATE TABLE outbox_messages (
 );
 CREATE UNIQUE INDEX outbox_by_subject ON outbox_messages (subject, sequence);
 CREATE INDEX outbox_by_age ON outbox_messages (created_at, id);
-CREATE INDEX outbox_unpublished ON outbox_messages (lane, sequence) INCLUDE (state)
+CREATE INDEX outbox_unpublished ON outbox_messages (lane, sequence) INCLUDE (state, created_at)
     WHERE state IN ('pending', 'failed');
 
 CREATE TABLE inbox_positions (

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, OnErrorOmit
 
 from shared.values import Name, Text
 
@@ -25,6 +25,7 @@ class Envelope(BaseModel):
     type: Name
     subject: Name | None = None
     aggregateseq: Annotated[int, Field(strict=True, ge=1, lt=2**63)] | None = None
-    time: datetime | None = None
-    traceparent: str | None = None
+    # Nothing depends on these two, so a malformed one is dropped and its event is not.
+    time: OnErrorOmit[datetime | None] = None
+    traceparent: OnErrorOmit[str | None] = None
     data: Any = None

@@ -80,7 +80,9 @@ def cdc(stand: Stand) -> None:
             stand.empty_queue()
             relay, url = _start(stand, mode)
             delays[mode].record(stand.servers.broker.call(lambda link: _delay(link, url)))  # noqa: B023
-            stand.insert_events(url, stand.events)
-            rates[mode].record(stand.watch_queue(relay).per_second)
+            # Long enough to tell apart two rates that lie close together.
+            burst = 5 * stand.events
+            stand.insert_events(url, burst)
+            rates[mode].record(stand.watch_queue(relay, burst).per_second)
             relay.stop()
     _idle_queries(stand)

@@ -53,7 +53,7 @@ def api(stand: Stand) -> None:
         url = stand.new_outbox("small")
         [orders] = stand.start("orders", database_url=url, relay_mode="off")
         with _plain_api(stand) as port:
-            routes = ((orders.port, _token(stand)), (port, None))
+            routes: list[tuple[int, str | None]] = [(orders.port, _token(stand)), (port, None)]
             for route in routes:
                 _seconds_to_place(*route, WARM_UP_ORDERS)
             turns = [[_seconds_to_place(*route, TURN) for route in routes] for _ in range(0, stand.events, TURN)]

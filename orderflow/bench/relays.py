@@ -27,7 +27,7 @@ def _drain(stand: Stand, url: str) -> Flow:
     stand.insert_events(url, stand.events)
     [(started,)] = query(url, "SELECT now()")
     relay = stand.spawn("orders", "relay", database_url=url)
-    flow = stand.watch_queue(relay)
+    flow = stand.watch_queue(relay, stand.events)
     relay.stop()
     [(marked,)] = query(url, "SELECT count(*) FROM outbox_messages WHERE published_at > %s", started)
     if marked != (arrived := stand.servers.broker.depth(WAREHOUSE.queue)):
@@ -46,7 +46,7 @@ def relay(stand: Stand) -> None:
                 continue
             stand.empty_queue()
             with stand.baseline(module) as process:
-                rows[name].record(stand.watch_queue(process).per_second)
+                rows[name].record(stand.watch_queue(process, stand.events).per_second)
 
 
 def big_tables(stand: Stand) -> None:

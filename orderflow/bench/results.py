@@ -8,6 +8,7 @@ from typing import Any, Literal
 from orderflow.console import progress
 
 Bound = tuple[Literal["at least", "at most"], float]
+HEADINGS = ("part", "what", "median", "spread", "ratio", "floor")
 _HOLDS = {"at least": operator.ge, "at most": operator.le}
 
 
@@ -40,6 +41,18 @@ class Row:
             "bound": self.bound,
             "holds": _HOLDS[self.bound[0]](judged, self.bound[1]) if self.bound and judged is not None else None,
         }
+
+
+def cells(row: dict[str, Any]) -> list[str]:
+    verdict = {True: "holds", False: "MISSED", None: "not judged"}[row["holds"]]
+    return [
+        row["part"],
+        row["name"],
+        f"{figure(row['median'])} {row['unit']}",
+        f"{figure(min(row['rounds']))} to {figure(max(row['rounds']))}",
+        "" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['beside']}",
+        f"{row['bound'][0]} {row['bound'][1]:g}: {verdict}" if row["bound"] else "",
+    ]
 
 
 def figure(value: float) -> str:

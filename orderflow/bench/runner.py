@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from orderflow.bench import cdc, consumers, orders, relays, upkeep
-from orderflow.bench.results import figure
+from orderflow.bench.results import HEADINGS, cells
 from orderflow.bench.stand import Stand
 from orderflow.console import fail, out, progress
 from shared.testing.servers import throwaway
@@ -44,20 +44,8 @@ def run(names: list[str], events: int, rounds: int, as_json: bool) -> None:
         out.print(table(rows), f"{machine}; {events:,} events, median of {rounds} rounds")
 
 
-def cells(row: dict[str, Any]) -> list[str]:
-    verdict = {True: "holds", False: "MISSED", None: "not judged"}[row["holds"]]
-    return [
-        row["part"],
-        row["name"],
-        f"{figure(row['median'])} {row['unit']}",
-        f"{figure(min(row['rounds']))} to {figure(max(row['rounds']))}",
-        "" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['beside']}",
-        f"{row['bound'][0]} {row['bound'][1]:g}: {verdict}" if row["bound"] else "",
-    ]
-
-
 def table(rows: list[dict[str, Any]]) -> Table:
-    result = Table("part", "what", "median", "spread", "ratio", "floor", box=None)
+    result = Table(*HEADINGS, box=None)
     for row in rows:
         result.add_row(*cells(row), style="red" if row["holds"] is False else None)
     return result

@@ -79,9 +79,9 @@ class Stand(Deployment):
         self.servers.broker.delete_queues(WAREHOUSE.queue)
         self.servers.broker.call(lambda link: queues.declare(link, WAREHOUSE))
 
-    def watch_queue(self, worker: Process) -> Flow:
+    def watch_queue(self, worker: Process, target: int) -> Flow:
         return self.servers.broker.call(
-            lambda link: watch(lambda: queues.depth(link, WAREHOUSE.queue), self.events, worker), seconds=3600
+            lambda link: watch(lambda: queues.depth(link, WAREHOUSE.queue), target, worker), seconds=3600
         )
 
     @contextmanager

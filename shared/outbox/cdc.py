@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 STANDBY_SECONDS = 1
 MISCONFIGURED_SECONDS = 10
+MAX_NAMED_INSERTS = 100
 
 StreamState = Literal["connecting", "streaming", "standby", "misconfigured"]
 
@@ -137,9 +138,14 @@ class ChangeStream:
                 if stop.is_set():
                     return
                 self._enter("streaming")
-                inserts = [inserted_columns(message) for message in messages if message.startswith(b"I")]
-                if inserts:
-                    self._backlog.hint(lane_of(id_, subject or "", number) for id_, subject, number in inserts)
+                inserts = [message for message in messages if message.startswith(b"I")]
+                if len(inserts) > MAX_NAMED_INSERTS:
+                    # A sweep finds this many for less. It is repeated, in case they are not visible yet.
+                    self._backlog.missed()
+                    self._backlog.sweep_within(0)
+                elif inserts:
+                    rows = map(inserted_columns, inserts)
+                    self._backlog.hint(lane_of(id_, subject or "", number) for id_, subject, number in rows)
                 if any(message.startswith(b"M") and b"outbox\0" in message for message in messages):
                     self._backlog.sweep_within(0)
         finally:

@@ -26,7 +26,7 @@ class OutboxMessage(SQLModel, table=True):
             "outbox_unpublished",
             "lane",
             "sequence",
-            postgresql_include=["state"],
+            postgresql_include=["state", "created_at"],
             postgresql_where=text("state IN ('pending', 'failed')"),
         ),
     )

@@ -14,6 +14,8 @@ from shared.tasks import wait_for
 REPORT_SECONDS = 1.0
 SILENCE_SECONDS = 10
 MAX_MESSAGES_AT_ONCE = 1000
+BURST_MESSAGES = 10
+BURST_PAUSE_SECONDS = 0.005
 
 _DATA_HEADER_BYTES = 25
 _POSITIONS = struct.Struct(">QQq")
@@ -52,8 +54,9 @@ class ReplicationStream:
                     self._report_position()
                     reported = time.monotonic()
                 yield messages
-            if len(packets) == MAX_MESSAGES_AT_ONCE:
-                await asyncio.sleep(0)
+            if len(packets) > BURST_MESSAGES:
+                # Waking for each few rows of a burst would cost both ends more than the rows do.
+                await asyncio.sleep(0 if len(packets) == MAX_MESSAGES_AT_ONCE else BURST_PAUSE_SECONDS)
                 continue
             readable.clear()
             loop.add_reader(descriptor, readable.set)
