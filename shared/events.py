@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field, OnErrorOmit
+from pydantic import BaseModel, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from shared.values import Name, Text
 
@@ -17,6 +17,13 @@ class Event(BaseModel):
     type: ClassVar[str]
 
 
+def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
 class Envelope(BaseModel):
     """What a consumer needs of a CloudEvents 1.0 message in structured mode."""
 
@@ -26,6 +33,6 @@ class Envelope(BaseModel):
     subject: Name | None = None
     aggregateseq: Annotated[int, Field(strict=True, ge=1, lt=2**63)] | None = None
     # Nothing depends on these two, so a malformed one is dropped and its event is not.
-    time: OnErrorOmit[datetime | None] = None
-    traceparent: OnErrorOmit[str | None] = None
+    time: Annotated[datetime | None, WrapValidator(_or_none)] = None
+    traceparent: Annotated[str | None, WrapValidator(_or_none)] = None
     data: Any = None

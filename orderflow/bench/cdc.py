@@ -72,9 +72,10 @@ def _idle_queries(stand: Stand) -> None:
 
 
 def cdc(stand: Stand) -> None:
-    slow, steady = stand.row("polling, commit to arrival", "ms"), stand.row("polling, a burst", "events/s")
+    slow = stand.row("polling, commit to arrival", "ms")
     delays = {"poll": slow, "cdc": stand.row("CDC, commit to arrival", "ms", slow, ("at most", 0.2))}
-    rates = {"poll": steady, "cdc": stand.row("CDC, a burst", "events/s", steady, ("at least", 0.9))}
+    steady = stand.row("polling, a burst from its commit", "events/s")
+    rates = {"poll": steady, "cdc": stand.row("CDC, a burst from its commit", "events/s", steady, ("at least", 0.9))}
     for _ in stand.rounds:
         for mode in MODES:
             stand.empty_queue()
@@ -83,6 +84,8 @@ def cdc(stand: Stand) -> None:
             # Long enough to tell apart two rates that lie close together.
             burst = 5 * stand.events
             stand.insert_events(url, burst)
-            rates[mode].record(stand.watch_queue(relay, burst).per_second)
+            committed = time.perf_counter()
+            stand.watch_queue(relay, burst)
+            rates[mode].record(burst / (time.perf_counter() - committed))
             relay.stop()
     _idle_queries(stand)

@@ -8,9 +8,9 @@ from shared.testing.postgres import query
 from shared.testing.processes import LaunchError
 
 _BASELINES = {
-    "txoutbox": ("txoutbox_relay", "txoutbox"),
     "faststream-outbox": ("faststream_relay", "faststream_outbox"),
     "bare aio-pika, no database": ("bare_publisher", "aio_pika"),
+    "txoutbox": ("txoutbox_relay", "txoutbox"),
 }
 
 # The first event of each aggregate has failed. Their subjects sort before all others.

@@ -50,8 +50,8 @@ def cells(row: dict[str, Any]) -> list[str]:
         row["name"],
         f"{figure(row['median'])} {row['unit']}",
         f"{figure(min(row['rounds']))} to {figure(max(row['rounds']))}",
-        "" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['beside']}",
-        f"{row['bound'][0]} {row['bound'][1]:g}: {verdict}" if row["bound"] else "",
+        "" if row["ratio"] is None else f"{row['ratio']:.2f}x",
+        f"{row['bound'][0]} {row['bound'][1]:g}{'x' if row['beside'] else ''}: {verdict}" if row["bound"] else "",
     ]
 
 

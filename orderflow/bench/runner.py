@@ -40,8 +40,10 @@ def run(names: list[str], events: int, rounds: int, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"machine": machine, "events": events, "rounds": rounds, "rows": rows}, indent=1))
     else:
-        out.width = max(out.width, 140)
-        out.print(table(rows), f"{machine}; {events:,} events, median of {rounds} rounds")
+        out.width = max(out.width, 130)
+        out.print(
+            table(rows), f"{machine}; {events:,} events, {rounds} rounds. A ratio is to the nearest baseline above."
+        )
 
 
 def table(rows: list[dict[str, Any]]) -> Table:

@@ -1,0 +1,62 @@
+import json
+
+from orderflow.drills.crashes import PUBLISHED
+from orderflow.drills.load import Load
+from orderflow.drills.scene import WAREHOUSE
+from shared.testing.processes import free_port
+from tests.support import orderflow
+
+
+def audit(scene, *options, **overrides):
+    urls = {
+        name: url
+        for each in ("orders", "warehouse")
+        for name, url in scene.variables(each).items()
+        if "DATABASE" in name
+    }
+    return orderflow("audit", *options, cwd=scene.logs, env=urls | overrides)
+
+
+def test_purged_queue_is_found_and_the_printed_repair_mends_it(scene):
+    scene.stock(MUG=10)
+    [orders] = scene.start("orders")
+    scene.place(orders, times=3)
+    scene.await_rows("orders", PUBLISHED, 3)
+    scene.servers.broker.call(lambda link: link.channel.queue_purge(WAREHOUSE.queue))
+    scene.start("warehouse")
+
+    done = audit(scene, "--json", "--grace=1")
+    missing = [each for each in json.loads(done.stdout)["differences"] if each["kind"] == "event-missing"]
+    assert done.returncode == 1
+    assert {(each["event_id"],) for each in missing} == set(scene.sql("orders", "SELECT id::text FROM outbox_messages"))
+
+    path, body = missing[0]["repair"].partition("POST ")[2].split(" ", 1)
+    orders.post(path, json.loads(body))
+    done = audit(scene)
+    assert (done.returncode, done.stdout) == (0, "Checked 3 orders: the databases agree.\n")
+
+
+def test_healthy_system_under_load_raises_no_alarm(scene):
+    orders, warehouse = scene.start("orders", "warehouse")
+    with Load(scene, [orders], [warehouse]) as load:
+        for _ in range(3):
+            load.await_more(50)
+            assert scene.audit(grace=5) == []
+
+
+def test_tampered_stock_status_and_lines_are_each_named(scene):
+    scene.stock(MUG=10)
+    first, second = scene.place(scene.start("orders", "warehouse")[0], times=2)
+    scene.settle()
+    scene.sql("warehouse", "UPDATE stock SET reserved = 5")
+    scene.sql("orders", "UPDATE orders SET status = 'shipped' WHERE id = %s", first)
+    scene.sql("orders", "UPDATE orders SET lines = jsonb_set(lines, '{0,quantity}', '9') WHERE id = %s", second)
+    found = {(each.kind, each.subject) for each in scene.audit()}
+    assert found == {("stock-mismatch", "MUG"), ("status-mismatch", first), ("lines-mismatch", second)}
+
+
+def test_unreachable_database_is_exit_2_and_shows_no_password(scene):
+    done = audit(scene, ORDERS_DATABASE_URL=f"postgres://u:hunter2@127.0.0.1:{free_port()}/x")
+    assert done.returncode == 2
+    assert "could not be checked" in done.stderr
+    assert "hunter2" not in done.stdout + done.stderr

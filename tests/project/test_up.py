@@ -1,0 +1,83 @@
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shared.testing import reaper
+from shared.testing.deployment import clean_environment
+from shared.testing.processes import Process
+from shared.testing.waiting import until
+from tests.support import ROOT, copy_repository, orderflow, run
+
+BIN = Path(sys.executable).parent
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_copy_reserves_an_order(tmp_path, source):
+    clone, venv = copy_repository(tmp_path / "clone"), tmp_path / "venv"
+    if source == "wheel":
+        run(BIN / "uv", "build", "--wheel", cwd=clone)
+        url = next(clone.glob("dist/*.whl")).as_uri()
+    else:
+        run("sh", "-c", "git init && git add . && git -c user.name=test -c user.email= commit -m test", cwd=clone)
+        url = f"git+{clone.as_uri()}"
+    run(BIN / "uv", "venv", f"--python={sys.executable}", venv, cwd=tmp_path)
+    install = [BIN / "uv", "pip", "install", f"--python={venv}", f"--constraint={ROOT / 'requirements.lock'}"]
+    if source == "wheel":
+        run(*install, f"orderflow @ {url}", cwd=tmp_path)
+        run(venv / "bin/python", "-c", "import order_service.main, orderflow.audit.report", cwd=tmp_path)
+        assert "[local]" in run(venv / "bin/orderflow", "up", cwd=tmp_path, check=False).stderr
+    run(*install, f"orderflow[local] @ {url}", cwd=tmp_path)
+    assert "is reserved" in run(venv / "bin/orderflow", "up", "--once", "--port=0", cwd=tmp_path).stdout
+
+
+def test_taken_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = orderflow("up", f"--port={port}", cwd=tmp_path)
+    assert done.returncode == 1
+    assert f"port {port}, for orders, is already in use" in done.stderr
+
+
+@pytest.fixture
+def up(tmp_path):
+    started = []
+
+    def start(*options):
+        log = tmp_path / f"up-{len(started)}.log"
+        started.append(Process([BIN / "orderflow", "up", "--port=0", *options], log, clean_environment()))
+        started[-1].spawn()
+        started[-1].wait_until("the journey", lambda: "Ctrl-C" in log.read_text())
+        return started[-1], log.read_text(), psutil.Process(started[-1].pid).children(recursive=True)
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def test_readme_session_works_and_its_data_stays_and_no_process_does(up, tmp_path):
+    process, output, family = up()
+    listening = {each.laddr.ip for child in family for each in child.net_connections() if each.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
+    [curl_line] = re.findall(r"curl .*", output)
+    assert '"status":"created"' in run("sh", "-c", curl_line, cwd=tmp_path).stdout
+
+    [session] = re.findall(r"```sh\n(source (?s:.*?))```", (ROOT / "README.md").read_text())
+    for name, usual in (("orders", "http://127.0.0.1:8000"), ("warehouse", "http://127.0.0.1:8001")):
+        session = session.replace(usual, re.search(f"{name}: (http.*)", output)[1])
+    (tmp_path / ".venv").symlink_to(BIN.parent)
+    answers = run("bash", "-ec", session, cwd=tmp_path).stdout
+    assert "/problems/" not in answers
+    assert "Checked 3 orders: the databases agree." in answers
+
+    assert process.stop(60, signal.SIGINT) == 0
+    assert not any(map(reaper.is_running, family))
+
+    process, output, family = up("--relay-mode=cdc")
+    assert "MUG-1 has 6 reserved" in output
+    psutil.Process(process.pid).kill()
+    until("the servers to follow their launcher", lambda: not any(map(reaper.is_running, family)))

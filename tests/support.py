@@ -1,0 +1,85 @@
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from shutil import copy2
+
+from psycopg.types.json import Jsonb
+
+from shared.contracts.orders import Line, OrderCreated
+from shared.ids import new_id
+from shared.testing.deployment import clean_environment
+
+ROOT = Path(__file__).parent.parent
+
+
+def order_created(order_id, **quantities):
+    lines = [Line(sku=sku, quantity=count, unit_price_minor=0) for sku, count in (quantities or {"MUG": 1}).items()]
+    return OrderCreated(order_id=order_id, customer_id="c-1", currency="USD", total_minor=0, lines=lines)
+
+
+def insert_event(deployment, subject, sequence, payload=None, kind="order.noted.v1"):
+    """As any writer in the order database could."""
+    event_id = new_id()
+    statement = "INSERT INTO outbox_messages (id, type, subject, sequence, payload) VALUES (%s, %s, %s, %s, %s)"
+    deployment.sql("orders", statement, event_id, kind, subject, sequence, Jsonb(payload or {}))
+    return str(event_id)
+
+
+def problem(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/problem+json"
+    body = response.json()
+    assert body["status"] == status
+    assert body["type"].startswith("/problems/")
+    return body
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def run(*command, cwd, env=None, check=True):
+    environment = clean_environment() | (env or {})
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done
+
+
+def orderflow(*arguments, cwd, env=None):
+    return run(sys.executable, "-m", "orderflow", *arguments, cwd=cwd, env=env, check=False)
+
+
+def copy_repository(target):
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
+        if (ROOT / name).exists():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            copy2(ROOT / name, target / name)
+    return target
+
+
+@contextmanager
+def web_server(answer):
+    """Serves on loopback. `answer(headers, body)` returns the status and the body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = answer(self.headers, self.rfile.read(int(self.headers.get("content-length", 0))))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def do_POST(self):
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,28 @@
+import pytest
+
+from orderflow.drills.catalogue import all_drills
+from orderflow.drills.scene import DrillFailed
+
+DRILLS = all_drills()
+ALSO_WITH_CDC = ["crash-after-commit", "crash-before-marker", "lease-expiry", "reorder", "broker-data-loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, "poll") for name, drill in DRILLS.items() if not drill.slow] + [(name, "cdc") for name in ALSO_WITH_CDC],
+)
+def test_guarantees_hold(scene, name, mode):
+    scene.defaults["relay_mode"] = mode
+    DRILLS[name].script(scene)
+    observed = scene.observed()
+    assert observed.published > 0
+    assert observed.effects >= observed.accepted
+
+
+def test_a_scene_with_a_lost_order_does_not_settle(scene):
+    scene.stock(MUG=10)
+    scene.place(scene.start("orders", "warehouse")[0])
+    scene.settle()
+    scene.sql("warehouse", "DELETE FROM reservations")
+    with pytest.raises(DrillFailed, match="no reservation"):
+        scene.settle(seconds=0)
