@@ -44,7 +44,7 @@ def test_failed_message_is_found_and_retried_by_keyboard(page, scene):
     expect(page.get_by_text("Nothing is stuck.")).to_be_visible()
     assert "token" not in page.url
 
-    with scene.trigger("warehouse", "INSERT ON reservations", "RAISE 'bin A-7 is closed' USING HINT = 'Open it.';"):
+    with scene.trigger("warehouse", "INSERT ON reservations", "RAISE 'bin A-7 is closed';"):
         [order_id] = scene.place(orders)
         orders.post(f"/orders/{order_id}/cancel")
         stuck = page.locator("#stuck article").filter(has_text="failed in the inbox")
@@ -53,7 +53,8 @@ def test_failed_message_is_found_and_retried_by_keyboard(page, scene):
     expect(stuck.locator("pre")).to_contain_text('"sku": "MUG"')
     photograph(page, "console")
 
-    page.keyboard.press("Tab")
+    for _ in ("the payload", "Retry"):
+        page.keyboard.press("Tab")
     expect(stuck.get_by_role("button", name="Retry")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_text("Nothing is stuck.")).to_be_visible()

@@ -3,6 +3,7 @@
 import * as views from "./views.js";
 
 const REFRESH_MS = 2000;
+const CHART_SECONDS = 900;
 const SHOWN_FOR_EACH_STATE = 20;
 const STUCK_AFTER_SECONDS = 10;
 
@@ -100,12 +101,13 @@ async function timeline() {
 function chart({ outbox, inbox }) {
   const at = performance.now() / 1000;
   samples.push({ at, unpublished: outbox.oldest_unpublished_seconds, waiting: inbox.oldest_waiting_seconds });
-  samples = samples.filter((sample) => at - sample.at <= views.CHART_SECONDS);
+  samples = samples.filter((sample) => at - sample.at <= CHART_SECONDS);
   const top = Math.max(10, ...samples.flatMap((sample) => [sample.unpublished, sample.waiting]));
+  const span = Math.max(20, at - samples[0].at);
   for (const series of ["unpublished", "waiting"]) {
-    $(`#chart .${series}`).setAttribute("d", views.chartLine(samples, series, top));
+    $(`#chart .${series}`).setAttribute("d", views.chartLine(samples, series, top, span));
   }
-  $("#scale").textContent = `${views.age(top)} high, ${views.age(views.CHART_SECONDS)} wide`;
+  $("#scale").textContent = `0 to ${views.age(top)}, over ${views.age(span)}`;
 }
 
 async function refresh() {

@@ -1,7 +1,5 @@
 // Turns answers into elements. Every value goes in as a text node, never as markup.
 
-export const CHART_SECONDS = 300;
-
 export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children.filter(Boolean));
@@ -34,11 +32,11 @@ export function flow({ outbox, broker, inbox, relay }) {
 }
 
 // A pause between samples breaks the line, so that an outage is not drawn as calm.
-export function chartLine(samples, series, top) {
+export function chartLine(samples, series, top, span) {
   const start = samples[0].at;
   return samples.map((sample, index) => {
     const joined = index && sample.at - samples[index - 1].at < 5;
-    return `${joined ? "L" : "M"}${(sample.at - start) * 300 / CHART_SECONDS} ${100 - 100 * sample[series] / top}`;
+    return `${joined ? "L" : "M"}${(sample.at - start) * 300 / span} ${100 - 100 * sample[series] / top}`;
   }).join("");
 }
 
@@ -58,7 +56,7 @@ export function message(entry, actions) {
       element("strong", {}, entry.type)),
     element("small", {}, facts.filter(Boolean).join(" · ")),
     entry.last_error && element("p", { className: "bad" }, entry.last_error),
-    element("details", {}, element("summary", {}, "Payload"), element("pre", {}, JSON.stringify(entry.payload, null, 2))),
+    element("details", {}, element("summary", {}, "Payload"), element("pre", { tabIndex: 0 }, JSON.stringify(entry.payload, null, 2))),
     ...actions.map(([label, onclick]) => element("button", { onclick }, label)));
 }
 
@@ -66,7 +64,7 @@ export function deadLetter(letter) {
   return element("article", {},
     element("p", {}, element("strong", { className: "failed" }, "dead letter"), ` of ${letter.body_bytes} bytes`),
     element("p", { className: "bad" }, letter.error),
-    element("details", {}, element("summary", {}, "Body"), element("pre", {}, letter.body)));
+    element("details", {}, element("summary", {}, "Body"), element("pre", { tabIndex: 0 }, letter.body)));
 }
 
 // Keeps the elements of items that have not changed, and with them the focus and any open payload.
