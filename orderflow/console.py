@@ -55,7 +55,7 @@ def local_stack() -> Iterator[None]:
         from shared.testing.processes import LaunchError
     except ImportError:
         fail('this command needs the local stack: pip install ".[local]"', code=2)
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         yield

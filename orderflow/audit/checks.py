@@ -39,13 +39,14 @@ def of_events(subject: str, producer: Books, sent: Entry, consumer: Books, got: 
     sender, receiver = producer.service.name, consumer.service.name
     arrived = {row.event_id for row in got.received}
     kept = {row.sequence for row in got.received}
+    for_pending = f"on {sender}: GET /ops/status, and bring back the relay or the broker"
     for row in sent.sent:
         if row.state in ("pending", "failed"):
-            repair = (
-                f"on {sender}: GET /ops/status, and bring back the relay or the broker"
-                if row.state == "pending"
-                else f"on {sender}: POST /ops/outbox/{row.event_id}/retry, or /discard"
-            )
+            if row.state == "failed":
+                repair = f"on {sender}: POST /ops/outbox/{row.event_id}/retry, or /discard"
+                for_pending = "repair the failed event before it"
+            else:
+                repair = for_pending
             detail = f"{row.type} {row.event_id} is {row.state} in the outbox of {sender}"
             yield Difference("event-unpublished", subject, row.event_id, detail, repair)
         elif row.state == "published" and row.event_id not in arrived and consumer.service.receives(row.type):
