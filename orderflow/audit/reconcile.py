@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import IO, Any
 
 import psycopg
@@ -34,21 +34,25 @@ class Audit:
             # Suspects wait on disk: after a restore there may be millions.
             suspects, survivors = (cleanup.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
             count = _write(suspects, self._compare(None))
-            # The grace period starts again whenever some settle, as they do while a backlog drains.
-            deadline = time.monotonic() + grace
-            while count and time.monotonic() < deadline:
+            # The grace period starts again whenever some settle or move on, as they do while a backlog drains.
+            self._moved_at = time.monotonic()
+            while count and time.monotonic() < self._moved_at + grace:
                 time.sleep(RECHECK_PAUSE_SECONDS)
-                remaining = _write(survivors, self._recheck(_read(suspects)))
-                if remaining < count:
-                    deadline = time.monotonic() + grace
-                suspects, survivors, count = survivors, suspects, remaining
+                count = _write(survivors, self._recheck(_read(suspects)))
+                suspects, survivors = survivors, suspects
             yield from _read(suspects)
             yield from checks.of_stock(self._warehouse)
 
     def _recheck(self, suspects: Iterator[Difference]) -> Iterator[Difference]:
-        while chunk := {suspect[:3] for suspect in islice(suspects, RECHECK_SIZE)}:
-            subjects = list({subject for _, subject, _ in chunk})
-            yield from (difference for difference in self._compare(subjects) if difference[:3] in chunk)
+        """Follows each suspected event or order, whatever is now wrong with it. Later events are new traffic."""
+        by_subject = ((subject, list(group)) for subject, group in groupby(suspects, key=lambda each: each.subject))
+        while chunk := dict(islice(by_subject, RECHECK_SIZE)):
+            before = list(chain.from_iterable(chunk.values()))
+            followed = {(each.subject, each.event_id) for each in before}
+            after = [each for each in self._compare(list(chunk)) if (each.subject, each.event_id) in followed]
+            if {each[:3] for each in after} != {each[:3] for each in before}:
+                self._moved_at = time.monotonic()
+            yield from after
 
     def _compare(self, subjects: Sequence[str] | None) -> Iterator[Difference]:
         merged = heapq.merge(

@@ -1,10 +1,13 @@
 import json
+import time
+from types import SimpleNamespace
 
+from orderflow.audit import reconcile
 from orderflow.drills.crashes import PUBLISHED
 from orderflow.drills.load import Load
 from orderflow.drills.scene import WAREHOUSE
 from shared.testing.processes import free_port
-from tests.support import orderflow
+from tests.support import insert_event, orderflow
 
 
 def audit(scene, *options, **overrides):
@@ -34,6 +37,16 @@ def test_purged_queue_is_found_and_the_printed_repair_mends_it(scene):
     orders.post(path, json.loads(body))
     done = audit(scene)
     assert (done.returncode, done.stdout) == (0, "Checked 3 orders: the databases agree.\n")
+
+
+def test_difference_that_changes_its_kind_during_the_grace_period_is_still_reported(scene, monkeypatch):
+    event_id = insert_event(scene, "1", 1)
+    # Between two looks, the event is marked as published though nobody has it.
+    clock = SimpleNamespace(
+        monotonic=time.monotonic, sleep=lambda _: scene.sql("orders", "UPDATE outbox_messages SET published_at = now()")
+    )
+    monkeypatch.setattr(reconcile, "time", clock)
+    assert [(each.kind, each.event_id) for each in scene.audit(grace=0.2)] == [("event-missing", event_id)]
 
 
 def test_healthy_system_under_load_raises_no_alarm(scene):
