@@ -66,6 +66,8 @@ class DatabaseSettings(_Settings):
         host, port, name = (str(parts.get(key, "")) for key in ("host", "port", "dbname"))
         if "@" in host + name or not re.fullmatch(r"[\d,]*", port):
             raise ValueError(f"has no valid host and port; {_ESCAPE_HINT}")
+        if not re.fullmatch(r"\d{1,9}", str(parts.get("connect_timeout", 0))):
+            raise ValueError("its connect_timeout must be a whole number of seconds")
         return secret
 
 
@@ -113,6 +115,13 @@ class TokenSettings(_Settings):
         if secret is not None and len(secret.get_secret_value().encode()) < 32:
             raise ValueError("must be 32 bytes or more")
         return secret
+
+    @field_validator("jwks_url")
+    @classmethod
+    def _check_jwks_url(cls, url: HttpUrl | None) -> HttpUrl | None:
+        if url and (url.username or url.password):
+            raise ValueError("must not hold a user or password: a key set is public")
+        return url
 
     def check_together(self, prefix: str) -> None:
         if (self.jwt_secret is None) == (self.jwks_url is None):

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from sqlmodel.ext.asyncio.session import AsyncSession
 from starlette.requests import ClientDisconnect
 
-from shared.refusals import Forbidden, Refusal, TooLarge, UnsupportedMediaType
+from shared.refusals import Forbidden, Invalid, Refusal, TooLarge, UnsupportedMediaType
 from shared.runtime import Runtime
 from shared.web import problems
 from shared.web.auth import Caller
@@ -60,7 +60,7 @@ def secured_router(*scopes: str, prefix: str = "", tag: str) -> APIRouter:
         def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
             options["openapi_extra"] = {"security": [{"bearer": [scope]} for scope in scopes]}
             super().__init__(path, endpoint, **options)
-            if self.body_field:
+            if self.methods != {"GET"}:
                 self.responses = {**problems.documented(400, 413, 415), **self.responses}
 
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -71,9 +71,11 @@ def secured_router(*scopes: str, prefix: str = "", tag: str) -> APIRouter:
                 if caller.scopes.isdisjoint(scopes):
                     raise Forbidden(f"The token needs the scope {' or '.join(scopes)}.")
                 request.state.caller = caller
-                if self.body_field:
+                if request.method != "GET":
                     request = _JsonRequest(request.scope, request.receive)
                     await request.load()
+                    if not self.body_field and await request.body() and await request.json() not in ({}, None):
+                        raise Invalid("invalid-request", "This route takes no fields.", pointer="")
                 # Only cleans up. Each operation commits for itself, before the answer is sent.
                 database = request.state.runtime.database
                 async with database.session(for_reading=request.method == "GET") as request.state.session:

@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from shared.ids import new_id
 from tests.api.conftest import basket
 from tests.support import problem
 
@@ -55,6 +56,12 @@ def test_bad_body_gets_its_cause(orders, body, status, cause):
 
 def test_501_lines_are_too_many(orders):
     assert "500" in problem(orders.http.post("/orders", json=basket(*[("MUG", 1)] * 501)), 422)["detail"]
+
+
+def test_route_that_takes_no_body_refuses_a_field(orders):
+    cancel = f"/orders/{new_id()}/cancel"
+    assert "no fields" in problem(orders.http.post(cancel, json={"reason": "late"}), 422)["detail"]
+    problem(orders.http.post(cancel, json={}), 404)
 
 
 def test_curls_default_content_type_is_explained(orders):

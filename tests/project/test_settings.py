@@ -52,6 +52,7 @@ def test_env_file_in_utf_16_is_named_as_the_cause(load):
         ("DATABASE_URL", "postgres://u:a@hunter2@db/x"),
         ("DATABASE_URL", "postgres://u:hunter2/x@db/x"),
         ("DATABASE_URL", "postgres://u:hunter2%zz@db/x"),
+        ("DATABASE_URL", "postgres://u:hunter2@db/x?connect_timeout=soon"),
         ("BROKER_URL", "http://u:hunter2@mq/"),
         ("BROKER_URL", "amqp://u:hunter2/x@mq/"),
         ("JWT_SECRET", "hunter2"),
@@ -66,6 +67,12 @@ def test_wrong_setting_is_named_and_its_value_is_not_shown(load, name, value):
     with pytest.raises(SettingsError, match=f"ORDERS_{name}") as raised:
         load(GOOD | {f"ORDERS_{name}": value})
     assert "hunter2" not in str(raised.value)
+
+
+def test_key_set_url_with_a_password_is_refused_before_an_error_can_quote_it(load):
+    provider = {"ORDERS_JWT_SECRET": "", "ORDERS_JWT_ISSUER": "me", "ORDERS_JWKS_URL": "https://u:hunter2@id.example/"}
+    with pytest.raises(SettingsError, match="ORDERS_JWKS_URL: must not hold a user or password"):
+        load(GOOD | provider)
 
 
 def test_start_up_stops_with_one_line(tmp_path):
