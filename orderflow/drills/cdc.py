@@ -135,14 +135,17 @@ def cdc_idle(scene: Scene) -> None:
 
 @drill()
 def cdc_standby(scene: Scene) -> None:
-    """Two replicas in CDC mode; the reader is killed."""
+    """Two replicas in CDC mode; the reader is cut off from the broker, then killed."""
     scene.stock(MUG=PLENTY)
-    *replicas, _ = scene.start("orders", "orders", "warehouse", relay_mode="cdc")
-    reader = _await_reader(replicas)
-    [other] = [replica for replica in replicas if replica is not reader]
+    network, url = scene.broker_proxy()
+    reader = _await_reader(scene.start("orders", relay_mode="cdc", broker_url=url))
+    other, _ = scene.start("orders", "warehouse", relay_mode="cdc")
     until("the other to stand by", lambda: other.get("/ops/status")["relay"]["stream"] == "standby")
-    for replica in replicas:
+    for replica in (reader, other):
         warm_up(scene, replica)
+    network.refusing = True
+    network.cut()
+    scene.await_status("reserved", scene.place(reader))
     reader.kill()
     _await_reader([other])
     _expect_streamed(scene)

@@ -18,6 +18,8 @@ from shared.tasks import wait_for
 log = structlog.get_logger()
 
 STANDBY_SECONDS = 1
+# The reader may be cut off from the broker, and then only a standby can publish.
+STANDBY_SWEEP_SECONDS = 10
 MISCONFIGURED_SECONDS = 10
 MAX_NAMED_INSERTS = 100
 
@@ -84,6 +86,7 @@ class ChangeStream:
             raise Misconfigured(f"Set wal_level = logical (it is {wal_level}) and restart PostgreSQL.")
         if taken:
             self._enter("standby")
+            self._backlog.sweep_within(STANDBY_SWEEP_SECONDS)
             await wait_for(stop, STANDBY_SECONDS)
             return
         if self.state != "misconfigured":
