@@ -53,6 +53,7 @@ def migrate(service: ServiceArgument) -> None:
 
     from shared import schema
     from shared.errors import describe
+    from shared.refusals import Unavailable
 
     with valid_settings():
         url = DatabaseSettings.load(service).database_url.get_secret_value()
@@ -60,6 +61,8 @@ def migrate(service: ServiceArgument) -> None:
         out.print(f"{service.name}: the schema is at revision {schema.migrate(service, url)}")
     except DBAPIError as error:
         fail(f"the database at {service.env_prefix}DATABASE_URL was not migrated. {describe(error)}")
+    except Unavailable as error:
+        fail(error.detail)
 
 
 @app.command()

@@ -24,9 +24,7 @@ async def liveness(runtime: RuntimeDep) -> dict[str, str]:
 @router.get("/readyz", responses=problems.documented(503))
 async def readiness(runtime: RuntimeDep) -> dict[str, str]:
     """200 while the database answers and is migrated. The broker does not matter: that is what an outbox is for."""
-    [(revision,)] = await runtime.database.query("SELECT max(version_num) FROM alembic_version")
-    if (revision or "") < schema.newest_revision(runtime.service):
-        raise Unavailable("not-migrated", f"Run `orderflow migrate {runtime.service.name}`.")
+    await schema.check(runtime.service, runtime.database)
     return {"status": "ok"}
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from shared import schema
 from shared.contracts.services import SERVICES
-from tests.support import ROOT, orderflow, run
+from tests.support import ROOT, insert_event, orderflow, run
 
 # In a process of its own, because all imported models share one registry.
 COMPARE = """
@@ -44,3 +44,16 @@ def test_service_is_ready_on_its_own_schema_or_a_newer_one(deployment):
     deployment.sql("orders", "UPDATE alembic_version SET version_num = '9999'")
     assert schema.migrate(service, url) == "9999"
     assert orders.answers("/readyz")
+
+
+def test_another_services_database_is_refused(deployment):
+    url = deployment.servers.database_url(SERVICES["orders"])
+    done = orderflow("migrate", "warehouse", cwd=deployment.logs, env={"WAREHOUSE_DATABASE_URL": url})
+    assert done.returncode == 1
+    assert "names the database of orders" in done.stderr
+
+    insert_event(deployment, "1", 1)
+    [warehouse] = deployment.start("warehouse", database_url=url)
+    assert warehouse.http.get("/readyz").json()["type"] == "/problems/wrong-database"
+    warehouse.wait_until("the relay", lambda: any(each["task"] == "relay" for each in warehouse.logged("interrupted")))
+    assert deployment.sql("orders", "SELECT state FROM outbox_messages") == [("pending",)]
