@@ -64,7 +64,7 @@ CREATE TABLE inbox_messages (
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 20000);
 CREATE INDEX inbox_by_subject ON inbox_messages (subject, sequence);
 CREATE INDEX inbox_by_age ON inbox_messages (created_at, id);
-CREATE INDEX inbox_unfinished ON inbox_messages (subject, source, sequence)
+CREATE INDEX inbox_unfinished ON inbox_messages (subject, source, sequence, created_at)
     WHERE state IN ('waiting', 'retrying', 'failed');
 CREATE INDEX inbox_due ON inbox_messages (next_attempt_at) WHERE next_attempt_at IS NOT NULL;
 """

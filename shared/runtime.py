@@ -8,7 +8,7 @@ from functools import partial
 
 import structlog
 
-from shared import retention
+from shared import retention, schema
 from shared.database import Database
 from shared.inbox import Inbox
 from shared.inbox.consumer import Consumer
@@ -27,6 +27,8 @@ DRAIN_SECONDS = 4
 ABORT_SECONDS = 2
 GC_THRESHOLD = 20_000
 
+Job = Callable[[asyncio.Event], Awaitable[None]]
+
 
 class Runtime:
     """The database and the background tasks. With no `inbox`, nothing is consumed."""
@@ -41,9 +43,7 @@ class Runtime:
         self.change_stream: ChangeStream | None = None
         self.processor: Processor | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._jobs: dict[str, Callable[[asyncio.Event], Awaitable[None]]] = {
-            "retention": partial(retention.run, self.database, settings.retention_seconds)
-        }
+        self._jobs: dict[str, Job] = {"retention": partial(retention.run, self.database, settings.retention_seconds)}
         if settings.relay_mode != "off":
             self.relay = Relay(service, settings, self.database)
             self.database.session_info[ON_COMMIT] = self.relay.backlog.hint
@@ -53,7 +53,7 @@ class Runtime:
             self._jobs["change stream"] = self.change_stream.run
         if inbox and service.subscribes_to:
             self.processor = Processor(service, inbox, self.database)
-            self._jobs["consumer"] = Consumer(service, settings, self.database, self.processor).run
+            self._jobs["consumer"] = Consumer(service, settings, self.processor).run
             self._jobs["inbox retries"] = self.processor.run_retries
 
     def is_alive(self) -> bool:
@@ -66,6 +66,11 @@ class Runtime:
         if self.processor:
             self.processor.retry_wanted.set()
 
+    async def _run_checked(self, job: Job, stop: asyncio.Event) -> None:
+        """So a consumer takes nothing that it could not store, and a relay never sends another service's rows."""
+        await schema.check(self.service, self.database)
+        await job(stop)
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # A batch keeps thousands of objects alive for a moment, which by default sets off one full collection
@@ -74,7 +79,7 @@ class Runtime:
         gc.set_threshold(GC_THRESHOLD)
         stop = asyncio.Event()
         self._tasks = [
-            asyncio.create_task(supervise(name, partial(job, stop), stop), name=name)
+            asyncio.create_task(supervise(name, partial(self._run_checked, job, stop), stop), name=name)
             for name, job in self._jobs.items()
         ]
         log.info("started", tasks=list(self._jobs), relay_mode=self.settings.relay_mode)

@@ -1,6 +1,7 @@
 """The two places where the project works beneath aio-pika's interface, on AMQP frames.
 
 Reading: one message with an undecodable property would kill the connection, again at each redelivery.
+And the client reads ahead without limit, however large the messages are.
 Writing: the client spends more time on each message than the broker does, so a batch is encoded in one go.
 """
 
@@ -8,6 +9,7 @@ import asyncio
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import aiormq
 import aiormq.connection
@@ -26,6 +28,9 @@ _BASIC_PUBLISH, _BASIC_DELIVER, _BASIC_GET_OK = (struct.pack(">HH", 60, method) 
 _CONTENT_HEADER = struct.Struct(">HHQH")
 _PROPERTY_FLAGS = 0x8000 | 0x1000 | 0x0080
 
+# Frames are taken from a stream only while its event is set.
+READ_GATES: WeakKeyDictionary[asyncio.StreamReader, asyncio.Event] = WeakKeyDictionary()
+
 
 class _UndecodableHeader(ContentHeader):
     pass
@@ -38,7 +43,13 @@ def is_undecodable(message: DeliveredMessage) -> bool:
 class _TolerantReceiver(aiormq.connection.FrameReceiver):
     _method_was_undecodable = False
 
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        super().__init__(reader)
+        self._gate = READ_GATES.get(reader)
+
     async def get_frame(self) -> ReceivedFrame:
+        if self._gate and not self._gate.is_set():
+            await self._gate.wait()
         try:
             start = await self.reader.readexactly(_FRAME_START.size)
             kind, channel, size = _FRAME_START.unpack(start)

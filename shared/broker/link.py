@@ -41,6 +41,9 @@ class Link(TransportFactory):
         )
         self._connection.kwargs["transport_factory"] = self
         self._writer: asyncio.StreamWriter | None = None
+        # While this is clear the socket is not read, so the broker keeps what it would send.
+        self.reading = asyncio.Event()
+        self.reading.set()
         # Resolves to the reason once the link is unusable.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -48,6 +51,7 @@ class Link(TransportFactory):
         dialler = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
         async with asyncio.timeout(DIAL_SECONDS):
             reader, self._writer = await dialler.create(url, **options)
+        frames.READ_GATES[reader] = self.reading
         return reader, self._writer
 
     async def open(self) -> None:
@@ -92,6 +96,7 @@ class Link(TransportFactory):
             timer.cancel()
 
     async def close(self) -> None:
+        self.reading.set()
         closing = asyncio.gather(self._connection.close(), return_exceptions=True)
         try:
             await asyncio.wait([closing], timeout=CLOSE_SECONDS)

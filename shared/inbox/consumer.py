@@ -1,15 +1,15 @@
 """From the queue to the inbox. The ack comes after the commit."""
 
 import asyncio
+from collections import deque
 
 import structlog
 from aiormq.abc import DeliveredMessage
 
 from shared.broker import frames, queues
 from shared.broker.link import Link, connect
-from shared.database import Database
 from shared.errors import describe
-from shared.events import MAX_EVENT_BYTES
+from shared.events import MAX_BATCH_BYTES
 from shared.inbox.messages import Message
 from shared.inbox.processor import Processor
 from shared.settings import RelaySettings
@@ -19,30 +19,48 @@ from shared.topology import Service
 log = structlog.get_logger()
 
 BATCH_SIZE = 500
-MAX_BATCH_BYTES = 8 * MAX_EVENT_BYTES
 # The next batch arrives while this one is in the database.
 PREFETCH = 2 * BATCH_SIZE
 
 
+class _Deliveries:
+    """What has arrived. The broker's prefetch counts messages only, so the bytes are bounded here."""
+
+    def __init__(self, link: Link) -> None:
+        self.arrived = asyncio.Event()
+        self._link = link
+        self._waiting: deque[DeliveredMessage] = deque()
+        self._bytes = 0
+
+    async def receive(self, delivery: DeliveredMessage) -> None:
+        self._waiting.append(delivery)
+        self._bytes += len(delivery.body)
+        if self._bytes >= MAX_BATCH_BYTES:
+            self._link.reading.clear()
+        self.arrived.set()
+
+    def take_batch(self) -> list[DeliveredMessage]:
+        """It never waits for more."""
+        batch: list[DeliveredMessage] = []
+        before = self._bytes
+        while self._waiting and len(batch) < BATCH_SIZE and before - self._bytes < MAX_BATCH_BYTES:
+            batch.append(self._waiting.popleft())
+            self._bytes -= len(batch[-1].body)
+        if self._bytes < MAX_BATCH_BYTES:
+            self._link.reading.set()
+        return batch
+
+
 class Consumer:
-    def __init__(self, service: Service, settings: RelaySettings, database: Database, processor: Processor) -> None:
+    def __init__(self, service: Service, settings: RelaySettings, processor: Processor) -> None:
         self._service = service
         self._settings = settings
-        self._database = database
         self._processor = processor
 
     async def run(self, stop: asyncio.Event) -> None:
         """Works until either server fails. Whatever is not acknowledged by then goes back to the queue."""
-        # Take nothing that could not be stored.
-        await self._database.query("SELECT FROM inbox_messages LIMIT 0")
-        deliveries: list[DeliveredMessage] = []
-        arrived = asyncio.Event()
-
-        async def receive(delivery: DeliveredMessage) -> None:
-            deliveries.append(delivery)
-            arrived.set()
-
         async with connect(self._settings.broker_urls, f"{self._service.name} consumer") as link:
+            deliveries = _Deliveries(link)
             await queues.declare_exchange(link)
             await queues.declare(link, self._service)
             link.channel.on_consumer_cancel_callbacks.add(
@@ -50,18 +68,18 @@ class Consumer:
             )
             with link.deadline():
                 await link.channel.basic_qos(prefetch_count=PREFETCH)
-                await link.channel.basic_consume(self._service.queue, receive)
+                await link.channel.basic_consume(self._service.queue, deliveries.receive)
             stopping = asyncio.ensure_future(stop.wait())
             for ending in (stopping, link.lost):
-                ending.add_done_callback(lambda _: arrived.set())
+                ending.add_done_callback(lambda _: deliveries.arrived.set())
             try:
                 while not stop.is_set():
-                    arrived.clear()
+                    deliveries.arrived.clear()
                     link.check()
-                    if deliveries:
-                        await self._consume(link, _take_batch(deliveries))
+                    if batch := deliveries.take_batch():
+                        await self._consume(link, batch)
                     else:
-                        await arrived.wait()
+                        await deliveries.arrived.wait()
             finally:
                 stopping.cancel()
 
@@ -92,14 +110,3 @@ def read(delivery: DeliveredMessage) -> Message:
     if frames.is_undecodable(delivery):
         raise ValueError("its AMQP properties or routing key cannot be decoded")
     return Message.parse(delivery.body)
-
-
-def _take_batch(deliveries: list[DeliveredMessage]) -> list[DeliveredMessage]:
-    """What has already arrived. It never waits for more."""
-    count = size = 0
-    while count < min(len(deliveries), BATCH_SIZE) and size < MAX_BATCH_BYTES:
-        size += len(deliveries[count].body)
-        count += 1
-    batch = deliveries[:count]
-    del deliveries[:count]
-    return batch

@@ -39,7 +39,8 @@ class Message:
     lane: Lane
     sequence: int
     envelope: Envelope
-    body: str
+    # None in a stored message that was read without it. Its envelope then has no data, and it cannot run.
+    body: str | None
     state: InboxState = "waiting"
     attempts: int = 0
     last_error: str | None = None
@@ -53,12 +54,15 @@ class Message:
             raise ValueError(f"the message is too large: {len(body)} bytes, and the limit is {MAX_EVENT_BYTES}")
         text = body.decode().removeprefix("\ufeff")
         envelope = Envelope.model_validate_json(text)
-        row_id = row_id_of(envelope.source, envelope.id)
+        return cls.of(row_id_of(envelope.source, envelope.id), envelope, text)
+
+    @classmethod
+    def of(cls, row_id: str, envelope: Envelope, body: str | None) -> Self:
         if envelope.aggregateseq is None:
-            return cls(row_id, Lane(solitary_lane(row_id), envelope.source), 1, envelope, text)
+            return cls(row_id, Lane(solitary_lane(row_id), envelope.source), 1, envelope, body)
         if envelope.subject is None:
             raise ValueError("an event with an aggregateseq needs a subject")
-        return cls(row_id, Lane(envelope.subject, envelope.source), envelope.aggregateseq, envelope, text)
+        return cls(row_id, Lane(envelope.subject, envelope.source), envelope.aggregateseq, envelope, body)
 
     def become(self, state: InboxState, error: str | None = None, due_in: float | None = None) -> None:
         self.state, self.last_error, self.due_in = state, error, due_in

@@ -33,6 +33,7 @@ class InboxMessage(SQLModel, table=True):
             "subject",
             "source",
             "sequence",
+            "created_at",
             postgresql_where=text("state IN ('waiting', 'retrying', 'failed')"),
         ),
         Index("inbox_due", "next_attempt_at", postgresql_where=text("next_attempt_at IS NOT NULL")),

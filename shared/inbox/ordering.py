@@ -19,7 +19,7 @@ class Aggregate:
     def admit(self, message: Message) -> bool:
         """Takes in a message with a new id. Returns False if it is a duplicate all the same."""
         if other := self.event_id_at.get(message.sequence):
-            message.become("failed", f"sequence {message.sequence} was already used by event {other}")
+            message.become("failed", f"sequence {message.sequence} was already used by event {other:.255}")
         elif message.sequence <= self.position.skipped_through:
             message.become("discarded", "it arrived after an operator had skipped its gap")
             return True
@@ -42,7 +42,7 @@ class Aggregate:
                     message.become("waiting")
             elif message.state == "failed" or (message.state == "retrying" and not message.is_due):
                 blocked = True
-            elif turn == limit:
+            elif turn == limit or message.body is None:
                 message.due_in, blocked = 0, True
             else:
                 try:

@@ -1,7 +1,9 @@
 """The inbox's transaction: record, skip duplicates, run handlers, commit. And what to do when it fails."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import structlog
@@ -20,9 +22,12 @@ log = structlog.get_logger()
 MAX_ATTEMPTS = 5
 EVENTS_PER_AGGREGATE = 100
 BATCH_LOCK_WAIT_SECONDS = 1.0
-# Short, because every aggregate behind this one waits as long.
+# Short, because every aggregate behind this one waits as long. Once they have waited for as long as a whole
+# batch may, the rest hardly wait at all.
 ALONE_LOCK_WAIT_SECONDS = 0.05
+LEAST_LOCK_WAIT_SECONDS = 0.001
 PARK_SECONDS = 0.5
+PARK_AFTER_OUTAGE_SECONDS = 10
 RETRY_POLL_SECONDS = 0.5
 RETRY_BATCH_SIZE = 100
 
@@ -46,24 +51,24 @@ class Processor:
         Returns those that could not be stored, because another process holds their aggregate.
         """
         lock_wait = BATCH_LOCK_WAIT_SECONDS if delivered else ALONE_LOCK_WAIT_SECONDS
-        try:
+        with suppress(Exception):
             await self._transact(messages, EVENTS_PER_AGGREGATE, lock_wait, delivered)
             return []
-        except Exception as error:
-            if is_outage(error):
-                raise
 
         # Nobody is blamed for a batch. Each aggregate runs alone, one event at a time, to find the culprit.
+        # That holds for what looks like an outage too: a real one fails the first of these, and is raised.
         lanes: dict[Lane, list[Message]] = {}
         for message in messages:
             lanes.setdefault(message.lane, []).append(message)
         held: list[Message] = []
+        patient_until = time.monotonic() + BATCH_LOCK_WAIT_SECONDS
         for lane in lanes.values():
+            lock_wait = ALONE_LOCK_WAIT_SECONDS if time.monotonic() < patient_until else LEAST_LOCK_WAIT_SECONDS
             try:
                 try:
-                    await self._transact(lane, 1, ALONE_LOCK_WAIT_SECONDS, delivered)
+                    await self._transact(lane, 1, lock_wait, delivered)
                 except _HandlingFailed as failure:
-                    await self._transact(lane, 0, ALONE_LOCK_WAIT_SECONDS, delivered, failure)
+                    await self._transact(lane, 0, lock_wait, delivered, failure)
             except Exception as error:
                 if not is_contention(error):
                     raise
@@ -119,7 +124,7 @@ class Processor:
                     changed = await store.save(session, snapshot, new)
                     await session.commit()
             except Exception as error:
-                if not runnable or is_outage(error):
+                if not runnable:
                     raise
                 raise _HandlingFailed(runnable[0][0].id, error) from error
 
@@ -129,8 +134,8 @@ class Processor:
 
 
 def _record_failure(message: Message, error: Exception) -> None:
-    if is_contention(error):
-        message.become("retrying", describe(error), PARK_SECONDS)
+    if is_contention(error) or is_outage(error):
+        message.become("retrying", describe(error), PARK_AFTER_OUTAGE_SECONDS if is_outage(error) else PARK_SECONDS)
         return
     message.attempts += 1
     metrics.HANDLER_FAILURES.inc()

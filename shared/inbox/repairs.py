@@ -74,7 +74,7 @@ async def retry_failed(database: Database, event_type: str | None, since: dateti
     return cursor.rowcount
 
 
-async def discard(session: AsyncSession, row_id: UUID, operator: str) -> None:
+async def discard(session: AsyncSession, row_id: UUID, operator: str, *, stray: bool = False) -> None:
     async with session.begin():
         message, state, snapshot = await _lock(session, row_id)
         if state not in UNFINISHED:
@@ -83,10 +83,15 @@ async def discard(session: AsyncSession, row_id: UUID, operator: str) -> None:
         first, *followers = sorted(aggregate.unfinished, key=lambda each: each.sequence)
         if first.id != message.id:
             raise Conflict("not-first", f"The message waits behind {UUID(first.id)}. Repair that one.")
-        if not aggregate.position.admits(first.sequence):
-            raise Conflict("not-first", "The message waits for one that has not arrived. Replay or skip gaps.")
+        if aggregate.position.admits(first.sequence):
+            aggregate.position.applied = max(aggregate.position.applied, first.sequence)
+        elif not stray:
+            raise Conflict(
+                "not-first",
+                "The message waits for one that has not arrived. Replay, or skip gaps;"
+                " if its own sequence is wrong, discard it with ?stray=true.",
+            )
         first.become("discarded", first.last_error)
-        aggregate.position.applied = max(aggregate.position.applied, first.sequence)
         if followers and followers[0].state == "waiting":
             followers[0].due_in = 0
         await store.save(session, snapshot, [])

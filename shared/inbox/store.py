@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from sqlalchemy import Row
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.database import Database, as_json, execute, write_rows
+from shared.events import MAX_BATCH_BYTES, Envelope
 from shared.inbox.messages import Lane, Message, Position
 from shared.inbox.models import UNFINISHED
 from shared.inbox.ordering import Aggregate
@@ -18,21 +21,30 @@ ON CONFLICT (lane, source) DO UPDATE SET applied = position.applied
 RETURNING lane, source, applied, skipped_through, xmax = 0
 """
 
+_COLUMNS = """
+replace(id::text, '-', '') AS id, left(event_id, 255) AS event_id, source, type, subject, sequence,
+state, attempts, last_error, extract(epoch FROM next_attempt_at - clock_timestamp())::float8 AS due_in
+"""
+
 # A later statement than the lock, so that it sees all that the lock's last holder committed.
+# Only unfinished rows bring their bodies, earliest first, and no more of them than fit in a batch.
 _LOAD = """
-SELECT replace(id::text, '-', ''), subject, source, sequence, event_id, state, attempts, last_error,
-    extract(epoch FROM next_attempt_at - clock_timestamp())::float8,
-    CASE WHEN state IN ('waiting', 'retrying', 'failed') THEN body END
-FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[] {related}) ORDER BY created_at
+SELECT {columns}, CASE WHEN finished_at IS NULL
+    AND sum(octet_length(body)) FILTER (WHERE finished_at IS NULL) OVER so_far <= %(max_bytes)s THEN body END AS body
+FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[] {related})
+WINDOW so_far AS (ORDER BY sequence, created_at ROWS UNBOUNDED PRECEDING) ORDER BY sequence, created_at
 """
 # Only an aggregate that has been seen before can have other rows.
 _RELATED = """
 || ARRAY (
     SELECT related.id
-    FROM jsonb_to_recordset(%(seen)s::jsonb) AS lane (subject text, source text, sequences bigint[]),
+    FROM jsonb_to_recordset(%(seen)s::jsonb) AS lane (subject text, source text, applied bigint, sequences bigint[]),
     LATERAL (
-        SELECT id FROM inbox_messages
-        WHERE subject = lane.subject AND source = lane.source AND sequence = ANY (lane.sequences)
+        -- One row that already has each arriving sequence. A stray that was discarded does not count.
+        SELECT used.id FROM unnest(lane.sequences) AS arriving, LATERAL (
+            SELECT id FROM inbox_messages
+            WHERE subject = lane.subject AND source = lane.source AND sequence = arriving
+              AND (state <> 'discarded' OR sequence <= lane.applied) LIMIT 1) AS used
         UNION ALL (
             SELECT id FROM inbox_messages
             WHERE subject = lane.subject AND source = lane.source AND sequence IS NOT NULL
@@ -68,7 +80,19 @@ SELECT moved ->> 0, moved ->> 1, (moved ->> 2)::bigint FROM jsonb_array_elements
 ON CONFLICT (lane, source) DO UPDATE SET applied = excluded.applied
 """
 
-_DUE = "SELECT body FROM inbox_messages WHERE next_attempt_at <= now() ORDER BY next_attempt_at LIMIT %(limit)s"
+_DUE = f"SELECT {_COLUMNS} FROM inbox_messages WHERE next_attempt_at <= now() ORDER BY next_attempt_at LIMIT %(limit)s"
+
+
+def _stored(row: Row[*tuple[Any, ...]], body: str | None = None) -> Message:
+    envelope = (
+        Envelope.model_validate_json(body)
+        if body
+        else Envelope(id=row.event_id, source=row.source, type=row.type, subject=row.subject, aggregateseq=row.sequence)
+    )
+    message = Message.of(row.id, envelope, body)
+    message.become(row.state, row.last_error, row.due_in)
+    message.attempts = row.attempts
+    return message
 
 
 def _progress(message: Message) -> dict[str, object]:
@@ -93,9 +117,9 @@ class Snapshot:
 
 async def lock(session: AsyncSession, messages: Sequence[Message], window: int) -> Snapshot:
     """Locks the messages' aggregates, and reads the first `window` unfinished rows of each."""
-    sequences: dict[Lane, list[int]] = {}
+    sequences: dict[Lane, set[int]] = {}
     for message in messages:
-        sequences.setdefault(message.lane, []).append(message.sequence)
+        sequences.setdefault(message.lane, set()).add(message.sequence)
     aggregates = dict.fromkeys(sequences, Aggregate(Position()))
     snapshot = Snapshot(aggregates, set(), [], {})
     seen = []
@@ -105,18 +129,15 @@ async def lock(session: AsyncSession, messages: Sequence[Message], window: int) 
         lane = Lane(name, source)
         aggregates[lane], snapshot.applied[lane] = Aggregate(Position(applied, skipped)), applied
         if not is_new:
-            seen.append({"subject": name, "source": source, "sequences": sequences[lane]})
+            seen.append({"subject": name, "source": source, "applied": applied, "sequences": sequences[lane]})
 
     ids = "{" + ",".join(message.id for message in messages) + "}"
-    load = _LOAD.format(related=_RELATED if seen else "")
-    rows = await execute(session, load, ids=ids, seen=as_json(seen), window=window)
-    for row_id, subject, source, sequence, event_id, state, attempts, last_error, due_in, body in rows:
-        snapshot.known_ids.add(row_id)
-        if sequence is not None and (aggregate := aggregates.get(Lane(subject, source))):
-            aggregate.event_id_at.setdefault(sequence, event_id)
-        if state in UNFINISHED and (stored := Message.parse(body.encode())).lane in aggregates:
-            stored.become(state, last_error, due_in)
-            stored.attempts = attempts
+    load = _LOAD.format(columns=_COLUMNS, related=_RELATED if seen else "")
+    for row in await execute(session, load, ids=ids, seen=as_json(seen), window=window, max_bytes=MAX_BATCH_BYTES):
+        snapshot.known_ids.add(row.id)
+        if row.sequence is not None and (aggregate := aggregates.get(Lane(row.subject, row.source))):
+            aggregate.event_id_at.setdefault(row.sequence, row.event_id)
+        if row.state in UNFINISHED and (stored := _stored(row, row.body)).lane in aggregates:
             aggregates[stored.lane].unfinished.append(stored)
             snapshot.loaded.append((stored, _progress(stored)))
     return snapshot
@@ -149,4 +170,4 @@ async def save(session: AsyncSession, snapshot: Snapshot, new: Iterable[Message]
 
 
 async def due(database: Database, limit: int) -> list[Message]:
-    return [Message.parse(body.encode()) for (body,) in await database.query(_DUE, limit=limit)]
+    return [_stored(row) for row in await database.query(_DUE, limit=limit)]

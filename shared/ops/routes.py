@@ -102,10 +102,15 @@ async def retry_failed_inbox_messages(runtime: RuntimeDep, caller: CallerDep, bo
 
 
 @router.post("/inbox/{id}/discard", responses=_REFUSED)
-async def discard_inbox_message(id: UUID, session: SessionDep, runtime: RuntimeDep, caller: CallerDep) -> InboxEntry:
-    """Gives up on an aggregate's stuck first message and lets its followers go."""
-    await inbox_repairs.discard(session, id, caller.subject)
-    _repaired(runtime, caller, "inbox discard", id=id)
+async def discard_inbox_message(
+    id: UUID, session: SessionDep, runtime: RuntimeDep, caller: CallerDep, stray: bool = False
+) -> InboxEntry:
+    """Gives up on an aggregate's stuck first message and lets its followers go.
+
+    With `stray`, it may be one that waits because its sequence is wrong. That sequence stays free for the real event.
+    """
+    await inbox_repairs.discard(session, id, caller.subject, stray=stray)
+    _repaired(runtime, caller, "inbox discard", id=id, stray=stray)
     return await _inbox_entry(session, id)
 
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from shared.database import Database, as_json
-from shared.events import MAX_EVENT_BYTES
+from shared.events import MAX_BATCH_BYTES, MAX_EVENT_BYTES
 
-MAX_BATCH_BYTES = 8 * MAX_EVENT_BYTES
 MAX_BACKOFF_SECONDS = 8
 
 

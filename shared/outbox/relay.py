@@ -14,7 +14,7 @@ from shared.broker.link import BrokerError, Link, connect
 from shared.broker.publishing import publish
 from shared.contracts.services import SERVICES
 from shared.database import Database
-from shared.events import MAX_EVENT_BYTES
+from shared.events import MAX_BATCH_BYTES, MAX_EVENT_BYTES
 from shared.ids import new_id
 from shared.outbox import claims, wire
 from shared.outbox.backlog import Backlog
@@ -98,7 +98,11 @@ class Relay:
         try:
             token = new_id()
             rows = await claims.claim(self._database, lanes, token, self._settings.relay_lease_seconds)
-            if len(rows) < len(lanes):
+            if sum(row.payload_bytes for row in rows) > MAX_BATCH_BYTES - MAX_EVENT_BYTES:
+                # The batch was full, so the lanes left out may well have events.
+                claimed = {row.lane for row in rows}
+                self.backlog.hint(lane for lane in lanes if lane not in claimed)
+            elif len(rows) < len(lanes):
                 self.backlog.missed()
             metrics.LEASE_TAKEOVERS.inc(sum(row.taken_over for row in rows))
             rows, messages = await self._encode(rows, token)

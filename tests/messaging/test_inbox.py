@@ -38,6 +38,8 @@ def tally(harness):
             await session.commit()
         if event.lines[0].sku == "HANG":
             await asyncio.Future()
+        if event.lines[0].sku == "HANG-UP":
+            await execute(session, "SELECT pg_terminate_backend(pg_backend_pid())")
 
     service = harness("warehouse", inbox)
     service.sql("CREATE TABLE tally (event_id text)")
@@ -74,7 +76,12 @@ def test_one_id_from_two_sources_is_two_events(tally):
 
 @pytest.mark.parametrize(
     ("sku", "state", "error"),
-    [("RAISE", "retrying", "no good"), ("COMMIT", "failed", "must not commit"), ("HANG", "retrying", "longer than")],
+    [
+        ("RAISE", "retrying", "no good"),
+        ("COMMIT", "failed", "must not commit"),
+        ("HANG", "retrying", "longer than"),
+        ("HANG-UP", "retrying", "terminating connection"),
+    ],
 )
 def test_bad_handler_leaves_no_effect_and_holds_up_only_its_aggregate(tally, monkeypatch, sku, state, error):
     monkeypatch.setattr(handlers, "HANDLER_SECONDS", 0.3)
@@ -116,6 +123,14 @@ def test_long_run_of_waiting_events_is_applied_in_order(tally):
     tally.deliver(*reversed(messages[1:]))
     tally.deliver(messages[0])
     assert tally.sql("SELECT event_id::int FROM tally") == [(number,) for number in range(1, 251)]
+
+
+def test_stray_sequence_is_discarded_without_giving_up_the_real_events(tally):
+    tally.deliver(cloud_event(order_created(ORDER), ORDER, 2, id="stray"))
+    [(row_id,)] = tally.sql("SELECT id FROM inbox_messages")
+    tally.call(lambda session: repairs.discard(session, row_id, "operator", stray=True))
+    tally.deliver(*(cloud_event(order_created(ORDER), ORDER, number, id=str(number)) for number in (1, 2)))
+    assert tally.sql("SELECT * FROM tally") == [("1",), ("2",)]
 
 
 def test_cancel_for_an_unknown_order_stops_a_late_creation(warehouse):
