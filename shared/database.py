@@ -24,6 +24,7 @@ IDLE_IN_TRANSACTION_SECONDS = 10
 # With the silence limit, these keep an HTTP request's 503 within ten seconds.
 POOL_WAIT_SECONDS = 3
 CONNECT_SECONDS = 3
+CLIENT_CHECK_SECONDS = 1
 
 # In a session's info: it only reads, so each statement runs by itself, with no transaction to end.
 FOR_READING = "database.for_reading"
@@ -83,7 +84,8 @@ class Database:
         connection = await PooledConnection.connect(self.connection_string, autocommit=True, client_encoding="utf8")
         # The server gives up a statement, and its locks, when this process dies or stops reading.
         await connection.execute(
-            f"SET client_connection_check_interval = '1s';SET tcp_user_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'"
+            f"SET client_connection_check_interval = '{CLIENT_CHECK_SECONDS}s';"
+            f"SET tcp_user_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'"
         )
         return connection
 

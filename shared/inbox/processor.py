@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from shared.database import Database, is_contention, is_outage
+from shared.database import CLIENT_CHECK_SECONDS, Database, is_contention, is_outage
 from shared.errors import describe
 from shared.inbox import store
 from shared.inbox.handlers import CannotHandle, Inbox, Received
@@ -126,6 +126,9 @@ class Processor:
             except Exception as error:
                 if not runnable:
                     raise
+                if is_outage(error):
+                    # Until the server notices that the connection has gone, it keeps the aggregates locked.
+                    await asyncio.sleep(1.5 * CLIENT_CHECK_SECONDS)
                 raise _HandlingFailed(runnable[0][0].id, error) from error
 
         _report(new + changed, duplicates)

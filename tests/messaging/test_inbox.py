@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from shared import connection
 from shared import inbox as inbox_module
 from shared.contracts.orders import OrderCancelRequested, OrderCreated
 from shared.contracts.reservations import ReservationConfirmed
@@ -40,6 +41,8 @@ def tally(harness):
             await asyncio.Future()
         if event.lines[0].sku == "HANG-UP":
             await execute(session, "SELECT pg_terminate_backend(pg_backend_pid())")
+        if event.lines[0].sku == "SILENT":
+            await execute(session, "SELECT pg_sleep(4)")
 
     service = harness("warehouse", inbox)
     service.sql("CREATE TABLE tally (event_id text)")
@@ -94,6 +97,12 @@ def test_bad_handler_leaves_no_effect_and_holds_up_only_its_aggregate(tally, mon
     )
     assert (first, second) == (state, "waiting")
     assert error in cause
+
+
+def test_handler_that_outlasts_the_connections_patience_is_parked(tally, monkeypatch):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 1.2)
+    tally.deliver(cloud_event(order_created(ORDER, SILENT=1), ORDER, 1))
+    assert tally.sql("SELECT state, attempts FROM inbox_messages") == [("retrying", 0)]
 
 
 def test_type_with_no_handler_is_ignored_and_advances_the_position(warehouse):
