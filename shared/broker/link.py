@@ -19,6 +19,9 @@ DIAL_SECONDS = 3
 ANSWER_SECONDS = 15
 CLOSE_SECONDS = 1
 HEARTBEAT_SECONDS = 4
+# The client passes on this many frames in one turn of the event loop. With its default of ten, a consumer
+# falls ever further behind in a process that is busy with HTTP.
+FRAME_BUFFER = 3000
 
 # They log each failure with a traceback. Here it becomes a BrokerError, which the caller reports.
 for _library in ("aiormq", "aio_pika"):
@@ -58,8 +61,10 @@ class Link(TransportFactory):
         with self.deadline():
             await self._connection.connect()
         with self.deadline():
-            self._channel = await self._connection.channel(on_return_raises=True)
-            self.channel = cast(aiormq.Channel, await self._channel.get_underlay_channel())
+            assert self._connection.transport
+            connection = self._connection.transport.connection
+            channel = await connection.channel(on_return_raises=True, frame_buffer_size=FRAME_BUFFER)
+            self.channel = cast(aiormq.Channel, channel)
         self.channel.closing.add_done_callback(self._on_closed)
 
     def _on_closed(self, closing: asyncio.Future[Any]) -> None:
