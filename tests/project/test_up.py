@@ -78,6 +78,6 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, tmp_pat
     assert not any(map(reaper.is_running, family))
 
     process, output, family = up("--relay-mode=cdc")
-    assert "MUG-1 has 6 reserved" in output
+    assert "MUG-1 has 8 reserved" in output  # Two for each of the three earlier orders, and two for this one.
     psutil.Process(process.pid).kill()
     until("the servers to follow their launcher", lambda: not any(map(reaper.is_running, family)))
