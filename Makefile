@@ -11,8 +11,9 @@ compose:
 	sh deploy/compose/secrets.sh
 	$(COMPOSE) up --build $(ARGS)
 
+# Each worker has its own PostgreSQL and RabbitMQ.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-console: .venv/installed
 	$(BIN)/pytest -m console $(ARGS)

@@ -11,7 +11,8 @@ from orderflow.console import out
 from shared.contracts.services import SERVICES
 from shared.testing import binaries
 from shared.testing.deployment import Deployment, Replica
-from shared.testing.processes import LaunchError, free_port, port_is_free
+from shared.testing.ports import free_port, port_is_free
+from shared.testing.processes import LaunchError
 from shared.testing.servers import running
 
 # What the user may tune from the environment. Addresses and secrets always belong to this stack.

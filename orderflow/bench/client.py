@@ -9,7 +9,8 @@ from typing import Any
 
 from orderflow.bench import workload
 from shared.ids import new_id
-from shared.testing.processes import LOOPBACK, LaunchError
+from shared.testing.ports import LOOPBACK
+from shared.testing.processes import LaunchError
 
 CLIENTS = 16
 _LENGTH = re.compile(rb"(?<=content-length: )\d+")

@@ -10,8 +10,8 @@ import uvloop
 
 from orderflow.bench.client import Client, connected, place_orders
 from orderflow.bench.stand import Stand
+from shared.testing.ports import free_port, is_listening
 from shared.testing.postgres import query
-from shared.testing.processes import free_port, is_listening
 from shared.testing.waiting import until
 
 WARM_UP_ORDERS = 200

@@ -11,8 +11,9 @@ import uvloop
 from orderflow.bench.client import place_orders
 from orderflow.bench.stand import ORDERS, SAMPLE_SECONDS, Stand
 from orderflow.console import progress
+from shared.testing.ports import free_port
 from shared.testing.postgres import query
-from shared.testing.processes import LaunchError, Process, free_port
+from shared.testing.processes import LaunchError, Process
 from shared.testing.waiting import until
 
 # Finished orders of an hour ago, as both services would have left them.

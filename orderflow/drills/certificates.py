@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from shared.testing.processes import LOOPBACK
+from shared.testing.ports import LOOPBACK
 from shared.values import now
 
 

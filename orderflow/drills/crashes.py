@@ -6,7 +6,7 @@ from orderflow.drills.catalogue import drill
 from orderflow.drills.load import Load
 from orderflow.drills.scene import PLENTY, Scene, expect
 from shared.testing.deployment import Replica
-from shared.testing.processes import is_listening
+from shared.testing.ports import is_listening
 from shared.testing.waiting import until
 
 PUBLISHED = "outbox_messages WHERE published_at IS NOT NULL"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from shared.contracts.services import SERVICES
 from shared.testing.binaries import system_program
+from shared.testing.ports import LOOPBACK, free_port, is_listening
 from shared.testing.postgres import Postgres
-from shared.testing.processes import LOOPBACK, Process, free_port, is_listening, unprivileged
+from shared.testing.processes import Process, unprivileged
 
 
 class PgBouncer(Process):

@@ -10,8 +10,8 @@ from orderflow.drills.load import Load
 from orderflow.drills.pgbouncer import PgBouncer
 from orderflow.drills.scene import ORDERS, WAREHOUSE, Scene, expect
 from shared import schema
+from shared.testing.ports import LOOPBACK, free_port
 from shared.testing.postgres import Postgres, query
-from shared.testing.processes import LOOPBACK, free_port
 from shared.testing.rabbitmq import RabbitMQ
 from shared.testing.waiting import until
 from shared.topology import Service

@@ -4,7 +4,8 @@ import asyncio
 import fcntl
 import os
 import shutil
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import rattler
@@ -22,25 +23,34 @@ def cache_folder() -> Path:
     return folder
 
 
-def fetch(name: str, *packages: str) -> Path:
-    """Installs conda-forge packages into the cache, unless they are there, and returns their prefix."""
-    prefix = cache_folder() / name
-    complete = prefix / ".complete"
+def _cached(name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder in the cache, filled once however many runs ask for it together."""
+    folder = cache_folder() / name
+    complete = folder / ".complete"
     with (cache_folder() / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
-            console = Console(stderr=True, highlight=False, markup=False)
-            console.print(f"Downloading {', '.join(packages)} into {prefix}. This happens once.", soft_wrap=True)
-            shutil.rmtree(prefix, ignore_errors=True)
-            try:
-                asyncio.run(_install(packages, prefix, console))
-            except Exception as error:
-                raise LaunchError(
-                    f"the download failed: {error}. Check the network, or install the servers yourself"
-                    " and set ORDERFLOW_SERVERS to the folders that hold their programs."
-                ) from error
+            shutil.rmtree(folder, ignore_errors=True)
+            fill(folder)
             complete.touch()
-    return prefix
+    return folder
+
+
+def fetch(name: str, *packages: str) -> Path:
+    """Installs conda-forge packages into the cache, unless they are there, and returns their prefix."""
+    return _cached(name, partial(_download, packages))
+
+
+def _download(packages: tuple[str, ...], prefix: Path) -> None:
+    console = Console(stderr=True, highlight=False, markup=False)
+    console.print(f"Downloading {', '.join(packages)} into {prefix}. This happens once.", soft_wrap=True)
+    try:
+        asyncio.run(_install(packages, prefix, console))
+    except Exception as error:
+        raise LaunchError(
+            f"the download failed: {error}. Check the network, or install the servers yourself"
+            " and set ORDERFLOW_SERVERS to the folders that hold their programs."
+        ) from error
 
 
 async def _install(packages: tuple[str, ...], prefix: Path, console: Console) -> None:
@@ -76,9 +86,7 @@ def system_program(name: str, package: str) -> tuple[Path, dict[str, str]]:
         return Path(installed), {}
     if not shutil.which("apt-get"):
         raise LaunchError(f"install {package}, so that `{name}` is on the PATH")
-    folder = cache_folder() / package
-    if not (folder / ".complete").exists():
-        _unpack_debian_package(package, folder)
+    folder = _cached(package, partial(_unpack_debian_package, package))
     libraries = os.pathsep.join({str(each.parent) for each in folder.rglob("*.so.*")})
     return next(folder.glob(f"files/usr/*bin/{name}")), {"LD_LIBRARY_PATH": libraries}
 
@@ -92,4 +100,3 @@ def _unpack_debian_package(package: str, folder: Path) -> None:
     run(["apt-get", *private, "install", "--download-only", "--yes", "--no-install-recommends", package])
     for archive in (folder / "archives").glob("*.deb"):
         run(["dpkg-deb", "--extract", archive, folder / "files"])
-    (folder / ".complete").touch()

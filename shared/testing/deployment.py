@@ -14,7 +14,8 @@ from pydantic import SecretStr
 from shared.contracts.services import SERVICES
 from shared.settings import TokenSettings
 from shared.testing import postgres
-from shared.testing.processes import LOOPBACK, Process, free_port
+from shared.testing.ports import LOOPBACK, free_port
+from shared.testing.processes import Process
 from shared.testing.servers import Servers, stored_secret
 from shared.topology import Service
 from shared.web.auth import issue_token

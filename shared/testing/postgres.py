@@ -10,7 +10,8 @@ import psycopg
 from psycopg import sql
 
 from shared.testing.binaries import program
-from shared.testing.processes import LOOPBACK, Process, free_port, make_unprivileged_folder, run, unprivileged
+from shared.testing.ports import LOOPBACK, free_port
+from shared.testing.processes import Process, make_unprivileged_folder, run, unprivileged
 
 _SETTINGS = {
     "listen_addresses": LOOPBACK,

@@ -2,10 +2,8 @@
 
 import atexit
 import os
-import random
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -18,36 +16,13 @@ import psutil
 from shared.testing import reaper
 from shared.testing.waiting import until
 
-LOOPBACK = "127.0.0.1"
 NOBODY = 65534
 
 Command = Sequence[str | Path]
-_handed_out: set[int] = set()
 
 
 class LaunchError(Exception):
     pass
-
-
-def port_is_free(port: int) -> bool:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
-    return True
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0
-
-
-def free_port() -> int:
-    # Below the range of outgoing connections, which could take a killed server's port before it restarts.
-    while (port := random.SystemRandom().randrange(10_000, 32_000)) in _handed_out or not port_is_free(port):
-        pass
-    _handed_out.add(port)
-    return port
 
 
 def unprivileged(command: Command) -> Command:

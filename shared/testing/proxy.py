@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from shared.testing.processes import LOOPBACK, free_port
+from shared.testing.ports import LOOPBACK, free_port
 
 
 class Proxy:

@@ -13,7 +13,8 @@ from shared.broker.link import BrokerError, Link, connect
 from shared.broker.publishing import publish
 from shared.ids import new_id
 from shared.testing.binaries import program, search_path
-from shared.testing.processes import LOOPBACK, Process, free_port, is_listening, run
+from shared.testing.ports import LOOPBACK, free_port, is_listening
+from shared.testing.processes import Process, run
 from shared.topology import EXCHANGE
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from orderflow.audit import reconcile
 from orderflow.drills.crashes import PUBLISHED
 from orderflow.drills.load import Load
 from orderflow.drills.scene import WAREHOUSE
-from shared.testing.processes import free_port
+from shared.testing.ports import free_port
 from tests.support import insert_event, orderflow
 
 

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from shared.testing.binaries import system_program
-from shared.testing.processes import Process, free_port, is_listening
+from shared.testing.ports import free_port, is_listening
+from shared.testing.processes import Process
 from shared.testing.waiting import until
 from tests.support import ROOT, run
 

@@ -9,8 +9,9 @@ import yaml
 from orderflow.drills.scene import order_body
 from shared.testing.binaries import fetch, program
 from shared.testing.deployment import clean_environment
+from shared.testing.ports import free_port
 from shared.testing.postgres import Postgres, query
-from shared.testing.processes import Process, free_port
+from shared.testing.processes import Process
 from shared.testing.rabbitmq import RabbitMQ
 from shared.testing.waiting import until
 from tests.support import ROOT, bearer, orderflow, run
