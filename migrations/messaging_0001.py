@@ -31,7 +31,10 @@ CREATE TABLE outbox_messages (
     fillfactor = 50,
     -- A queue is vacuumed by how much has passed through it, not by how much it keeps.
     autovacuum_vacuum_scale_factor = 0.01,
-    autovacuum_vacuum_threshold = 20000
+    autovacuum_vacuum_threshold = 20000,
+    -- A backlog is all inserts. Once they are vacuumed, a scrape counts them from the index alone.
+    autovacuum_vacuum_insert_scale_factor = 0.01,
+    autovacuum_vacuum_insert_threshold = 20000
 );
 CREATE UNIQUE INDEX outbox_by_subject ON outbox_messages (subject, sequence);
 CREATE INDEX outbox_by_age ON outbox_messages (created_at, id);
@@ -61,7 +64,12 @@ CREATE TABLE inbox_messages (
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     finished_at timestamptz,
     discarded_by text
-) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 20000);
+) WITH (
+    autovacuum_vacuum_scale_factor = 0.01,
+    autovacuum_vacuum_threshold = 20000,
+    autovacuum_vacuum_insert_scale_factor = 0.01,
+    autovacuum_vacuum_insert_threshold = 20000
+);
 CREATE INDEX inbox_by_subject ON inbox_messages (subject, sequence);
 CREATE INDEX inbox_by_age ON inbox_messages (created_at, id);
 CREATE INDEX inbox_unfinished ON inbox_messages (subject, source, sequence, created_at)
