@@ -5,6 +5,7 @@ import time
 from orderflow.drills.catalogue import drill
 from orderflow.drills.crashes import LEASED, PUBLISHED, warm_up
 from orderflow.drills.scene import PLENTY, SHORT_LEASE, WAREHOUSE, Scene, expect, order_body
+from shared.outbox.backlog import POLL_SECONDS
 from shared.testing.deployment import Replica
 from shared.testing.waiting import until
 
@@ -97,21 +98,30 @@ def slow_confirm(scene: Scene) -> None:
     """Confirms take longer than the lease, with two relays."""
     scene.stock(MUG=PLENTY)
     network, broker_url = scene.broker_proxy()
-    relays = [scene.spawn("orders", "relay", broker_url=broker_url) for _ in range(2)]
+    # The rival polls in either mode: a CDC standby would seldom look between a lease's end and the confirm.
+    relays = [
+        scene.spawn("orders", "relay", broker_url=broker_url),
+        scene.spawn("orders", "relay", broker_url=broker_url, relay_mode="poll"),
+    ]
     orders, _ = scene.spawn("orders", relay_mode="off"), scene.spawn("warehouse")
     warm_up(scene, orders.ready())
     for relay in relays:
         relay.ready()
 
-    network.answer_delay = SHORT_LEASE + 0.5
-    placed = scene.place(orders, times=20)
-    scene.await_rows("orders", PUBLISHED, len(scene.accepted))
-    expect(sum(relay.metric("outbox_lease_takeovers_total") or 0 for relay in relays), "a lease to run out")
+    def publish_and_count_takeovers(times: int) -> float:
+        scene.place(orders, times=times)
+        scene.await_rows("orders", PUBLISHED, len(scene.accepted))
+        return sum(relay.metric("outbox_lease_takeovers_total") or 0 for relay in relays)
+
+    network.answer_delay = SHORT_LEASE + POLL_SECONDS + 0.5
+    # One order at a time leaves the other relay free to take it over.
+    until("a lease to run out", lambda: publish_and_count_takeovers(1))
+    publish_and_count_takeovers(20)
     network.answer_delay = 0
     for relay in relays:
         relay.stop()
     scene.settle()
-    expect(scene.logged("event duplicate") <= len(placed), "each relay to send each event at most once")
+    expect(scene.logged("event duplicate") <= len(scene.accepted), "each relay to send each event at most once")
 
 
 @drill()
