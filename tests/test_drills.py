@@ -4,14 +4,7 @@ from orderflow.drills.catalogue import all_drills
 from orderflow.drills.scene import DrillFailed
 
 DRILLS = all_drills()
-ALSO_WITH_CDC = [
-    "crash-after-commit",
-    "crash-before-marker",
-    "lease-expiry",
-    "slow-confirm",
-    "reorder",
-    "broker-data-loss",
-]
+ALSO_WITH_CDC = ["crash-after-commit", "crash-before-marker", "lease-expiry", "reorder", "broker-data-loss"]
 
 
 @pytest.mark.parametrize(

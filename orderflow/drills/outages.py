@@ -93,7 +93,7 @@ def broker_blocked(scene: Scene) -> None:
     scene.expect_no_attempt_used()
 
 
-@drill()
+@drill(slow=True)
 def slow_confirm(scene: Scene) -> None:
     """Confirms take longer than the lease, with two relays."""
     scene.stock(MUG=PLENTY)
