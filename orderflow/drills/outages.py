@@ -108,8 +108,10 @@ def slow_confirm(scene: Scene) -> None:
     for relay in relays:
         relay.ready()
 
+    placed: list[str] = []
+
     def publish_and_count_takeovers(times: int) -> float:
-        scene.place(orders, times=times)
+        placed.extend(scene.place(orders, times=times))
         scene.await_rows("orders", PUBLISHED, len(scene.accepted))
         return sum(relay.metric("outbox_lease_takeovers_total") or 0 for relay in relays)
 
@@ -121,7 +123,7 @@ def slow_confirm(scene: Scene) -> None:
     for relay in relays:
         relay.stop()
     scene.settle()
-    expect(scene.logged("event duplicate") <= len(scene.accepted), "each relay to send each event at most once")
+    expect(scene.logged("event duplicate") <= len(placed), "each relay to send each event at most once")
 
 
 @drill()
