@@ -9,8 +9,9 @@ from shared.values import Name, Text
 
 CONTENT_TYPE = "application/cloudevents+json"
 MAX_EVENT_BYTES = 1024 * 1024
-# Batches are bounded in bytes as well as in events, or large events would fill the memory.
-MAX_BATCH_BYTES = 8 * MAX_EVENT_BYTES
+# Batches are bounded in bytes as well as in events. Parsing, quoting and sending one takes about twenty times
+# its size in memory.
+MAX_BATCH_BYTES = 2 * MAX_EVENT_BYTES
 
 
 class Event(BaseModel):

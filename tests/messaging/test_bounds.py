@@ -68,12 +68,13 @@ def test_consumer_that_is_held_up_leaves_large_events_at_the_broker(scene):
     memory = psutil.Process(warehouse.pid).memory_info
     before = memory().rss
     warehouse.pause()
-    for _ in range(10):
+    for _ in range(6):
         scene.servers.broker.publish("order.noted.v1", [noted(new_id(), 1, padding=LARGE) for _ in range(25)])
     warehouse.resume()
     sizes = []
-    until("all to be stored", lambda: sizes.append(memory().rss) or scene.count("warehouse", "inbox_messages") > 250)
-    assert max(sizes) - before < 150e6
+    until("all to be stored", lambda: sizes.append(memory().rss) or scene.count("warehouse", "inbox_messages") > 150)
+    # Reading ahead would cost the 150 MB that were sent, and more. Working on one batch costs a third of that.
+    assert max(sizes) - before < 100e6
 
 
 async def relay_all(relay, database):
