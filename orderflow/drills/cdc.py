@@ -21,7 +21,8 @@ def _insert_events(scene: Scene, count: int) -> None:
     scene.sql(
         "orders",
         "INSERT INTO outbox_messages (id, type, subject, sequence, payload)"
-        " SELECT gen_random_uuid(), 'order.noted.v1', gen_random_uuid(), 1, '{}' FROM generate_series(1, %s)",
+        " SELECT gen_random_uuid(), 'order.noted.v1', gen_random_uuid(), 1, to_jsonb(n)"
+        " FROM generate_series(1, %s) AS n",
         count,
     )
 
@@ -46,9 +47,12 @@ def cdc_crash(scene: Scene) -> None:
     relay = scene.spawn("orders", "relay", relay_mode="cdc")
     scene.start("orders", "warehouse", relay_mode="off")
     _await_reader([relay.ready()])
-    _insert_events(scene, 10_000)
-    until("the first events to go", lambda: relay.logged("event published"))
-    relay.kill()
+    with scene.gate("orders", "UPDATE OF published_at ON outbox_messages", when="NEW.payload = '5000'") as held_up:
+        _insert_events(scene, 10_000)
+        marker = held_up()
+        scene.await_rows("orders", PUBLISHED)
+        relay.kill()
+        scene.await_backend_exit("orders", marker)
     done = scene.count("orders", PUBLISHED)
     expect(done < 10_000, "the kill to land before the last event")
     until("the slot to go with its reader", lambda: not scene.count("orders", SLOTS))

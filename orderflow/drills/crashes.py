@@ -15,7 +15,11 @@ LEASED = "outbox_messages WHERE lease_token IS NOT NULL"
 
 def warm_up(scene: Scene, orders: Replica) -> None:
     """One whole order, which shows that every connection is up before the fault."""
-    scene.await_status("reserved", scene.place(orders))
+    placed = scene.place(orders)
+    scene.await_status("reserved", placed)
+    # A marker can come after the answer, and the fault is not meant for this order.
+    for name in ("orders", "warehouse"):
+        scene.await_rows(name, f"{PUBLISHED} AND subject = '{placed[0]}'")
 
 
 @drill()

@@ -179,8 +179,8 @@ def dead_socket(scene: Scene) -> None:
     until("the database to be back", lambda: orders.answers("/readyz"))
     warm_up(scene, orders)
 
-    broker_network.silence()
     connections = broker_network.connections_seen
+    broker_network.silence()
     warm_up(scene, orders)
     expect(broker_network.connections_seen >= connections + 4, "both relays and both consumers to reconnect")
     scene.settle()

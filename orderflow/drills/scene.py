@@ -132,11 +132,11 @@ class Scene(Deployment):
         self.sql(name, define.replace("BODY", ""))
 
     @contextmanager
-    def gate(self, name: str, event: str) -> Iterator[Callable[[], int]]:
+    def gate(self, name: str, event: str, when: str = "true") -> Iterator[Callable[[], int]]:
         """Holds up any write of this kind. Yields a function that waits for one and returns its server process."""
         waiting = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
         with (
-            self.trigger(name, event, f"PERFORM pg_advisory_xact_lock_shared({_GATE_LOCK});"),
+            self.trigger(name, event, f"PERFORM pg_advisory_xact_lock_shared({_GATE_LOCK}) WHERE {when};"),
             self.connect(name) as holder,
         ):
             holder.execute(f"SELECT pg_advisory_xact_lock({_GATE_LOCK})")

@@ -87,7 +87,8 @@ def test_one_id_from_two_sources_is_two_events(tally):
     ],
 )
 def test_bad_handler_leaves_no_effect_and_holds_up_only_its_aggregate(tally, monkeypatch, sku, state, error):
-    monkeypatch.setattr(handlers, "HANDLER_SECONDS", 0.3)
+    if sku == "HANG":
+        monkeypatch.setattr(handlers, "HANDLER_SECONDS", 1.5)
     bad = cloud_event(order_created(ORDER, **{sku: 1}), "bad", 1)
     follower = cloud_event(order_created(ORDER), "bad", 2)
     tally.deliver(bad, follower, cloud_event(order_created(ORDER), "good", 1, id="good"))

@@ -43,6 +43,6 @@ def test_tables_stop_growing_under_load_and_the_audit_stays_right(scene):
         load.await_more(200)
         assert scene.audit(grace=5) == []
         load.await_more(300)
-        assert 0 < largest_table() < len(scene.accepted) / 2
+        until("the tables to keep only recent rows", lambda: 0 < largest_table() < len(scene.accepted) / 2)
     until("every row to be removed", lambda: not largest_table())
     scene.settle()

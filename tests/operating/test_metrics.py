@@ -35,13 +35,13 @@ def test_rules_pass_their_own_tests():
 
 def test_each_rule_reads_real_metrics_and_points_into_the_runbook(scene):
     [orders] = scene.start("orders")
-    until("the queue to exist", lambda: orders.metric("broker_dead_letters") is not None)
     headings = re.findall(r"^#+ (.+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
     anchors = {"docs/runbook.md#" + heading.lower().replace(" ", "-") for heading in headings}
     for rule in yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]:
         assert rule["annotations"]["runbook"] in anchors
         for name in re.findall(r"(?:outbox|inbox|broker)_\w+", rule["expr"]):
-            assert orders.metric(name) is not None, name
+            # A scrape leaves out what the broker does not answer at once.
+            until(f"a scrape with {name}", lambda name=name: orders.metric(name) is not None)
 
 
 @pytest.fixture

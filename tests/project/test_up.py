@@ -61,7 +61,8 @@ def up(tmp_path):
 
 def test_readme_session_works_and_its_data_stays_and_no_process_does(up, tmp_path):
     process, output, family = up()
-    listening = {each.laddr.ip for child in family for each in child.net_connections() if each.status == "LISTEN"}
+    pids = {child.pid for child in family}
+    listening = {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"}
     assert listening - {"::1"} == {"127.0.0.1"}
     [curl_line] = re.findall(r"curl .*", output)
     assert '"status":"created"' in run("sh", "-c", curl_line, cwd=tmp_path).stdout
