@@ -15,7 +15,7 @@ from shared.web.visit import Visit
 # Below the minute after which proxies usually give up.
 MAX_WAIT_SECONDS = 30
 
-Wait = Callable[[Order], Awaitable[OrderView]]
+Wait = Callable[[Order | OrderView], Awaitable[OrderView]]
 
 # For a route's `openapi_extra`. A declared parameter would show only the first of several such headers.
 DOCUMENTED = {
@@ -42,7 +42,7 @@ def preferred_seconds(headers: list[str]) -> int | None:
 
 
 async def _wait(request: Request, response: Response) -> Wait:
-    async def wait(order: Order) -> OrderView:
+    async def wait(order: Order | OrderView) -> OrderView:
         view = OrderView.model_validate(order)
         if (seconds := preferred_seconds(request.headers.getlist("prefer"))) is None:
             return view
