@@ -33,6 +33,11 @@ class Event(BaseModel):
     type: ClassVar[str]
 
 
+def log_fields(event_id: str, event_type: str, subject: str | None, traceparent: str | None) -> dict[str, object]:
+    """How every log line names an event, so that one search finds all its steps."""
+    return {"event_id": event_id, "type": event_type, "subject": subject, "traceparent": traceparent}
+
+
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
     try:
         return validate(value)

@@ -48,15 +48,16 @@ class _Stage:
 
 def add(given: AnySession, kind: Kind, row: dict[str, Any], undo: Callable[[], None] | None = None) -> None:
     """Stores the row if, and only if, the transaction commits. Otherwise `undo` is called."""
-    unscoped = given() if isinstance(given, scoped_session | async_scoped_session) else given
+    unscoped = given() if callable(given) else given
     session = unscoped.sync_session if isinstance(unscoped, AsyncSession) else unscoped
-    if session.info.get(FOR_READING):
+    info = session.info
+    if info.get(FOR_READING):
         raise RuntimeError(ONLY_READS)
     if not session.in_transaction():
-        if AFTER_REAL_COMMIT not in session.info:
+        if AFTER_REAL_COMMIT not in info:
             raise RuntimeError("an event or a job needs the transaction that makes the change")
         session.begin()
-    stage = session.info.setdefault(_STAGE, _Stage())
+    stage = info.get(_STAGE) or info.setdefault(_STAGE, _Stage())
     stage.rows.append(_Staged(kind, row, undo))
     if stage.is_committing or session is unscoped:
         send(session)

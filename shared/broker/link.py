@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from aiormq.connection import TCPTransportFactory, TLSTransportFactory, Transpor
 from yarl import URL
 
 from shared import limits
-from shared.broker.frames import FrameFilter
+from shared.broker.frames import Delivery, FrameFilter
 from shared.errors import describe
 
 # Before it, a delivery limit of -1 means 0, so that one crash would dead-letter good messages.
@@ -30,6 +30,10 @@ class _Connection(aiormq.Connection):
     # What can pass in one turn of the event loop, each way. With the default of ten, a relay or a consumer
     # falls ever further behind in a process that is busy with HTTP.
     FRAME_BUFFER_SIZE = 3000
+
+
+async def _never_called(_: object) -> None:
+    """aiormq asks for a consumer, but the filter takes the deliveries first."""
 
 
 class Link(TransportFactory):
@@ -70,6 +74,16 @@ class Link(TransportFactory):
             )
         self.channel = cast(aiormq.Channel, channel)
         self.channel.closing.add_done_callback(self._on_closed)
+
+    async def consume(self, queue: str, prefetch: int, on_delivery: Callable[[Delivery], None]) -> None:
+        """One queue to a link. If `on_delivery` raises, or the broker cancels the consumer, the link is lost."""
+        self._frames.on_delivery = on_delivery
+        self.channel.on_consumer_cancel_callbacks.add(
+            lambda _: self.abort(f"the broker cancelled the consumer of {queue}")
+        )
+        with self.deadline():
+            await self.channel.basic_qos(prefetch_count=prefetch)
+            await self.channel.basic_consume(queue, _never_called)
 
     async def is_blocked(self) -> bool:
         """Whether a memory or disk alarm stops publishers. If so, the link is of no further use."""

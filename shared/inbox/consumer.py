@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from typing import NamedTuple
 
 import structlog
 from aiormq.abc import DeliveredMessage
@@ -27,29 +28,44 @@ BATCH_SIZE = 500
 PREFETCH = 2 * BATCH_SIZE
 
 
+class _Arrival(NamedTuple):
+    tag: int
+    size: int
+    # Or why it cannot be stored.
+    content: Message | str
+
+
 class _Deliveries:
-    """What has arrived. The broker's prefetch counts messages only, so the bytes are bounded here."""
+    """What has arrived, read while the batch before waits for the database.
+
+    The broker's prefetch counts messages only, so the bytes are bounded here.
+    """
 
     def __init__(self, link: Link) -> None:
         self.arrived = asyncio.Event()
-        self.waiting: deque[DeliveredMessage] = deque()
+        self.waiting: deque[_Arrival] = deque()
         self._link = link
         self._bytes = 0
 
-    async def receive(self, delivery: DeliveredMessage) -> None:
-        self.waiting.append(delivery)
-        self._bytes += len(delivery.body)
+    def receive(self, delivery: frames.Delivery) -> None:
+        try:
+            content: Message | str = read(delivery)
+        except ValueError as error:
+            # It gets in line too, so that it is rejected before a later one's ack covers it.
+            content = describe(error)
+        self.waiting.append(_Arrival(delivery.tag, delivery.size, content))
+        self._bytes += delivery.size
         if self._bytes >= MAX_BATCH_BYTES:
             self._link.reading.clear()
         self.arrived.set()
 
-    def take_batch(self, room: int) -> list[DeliveredMessage]:
+    def take_batch(self, room: int) -> list[_Arrival]:
         """About `room` bytes at most. It never waits for more."""
-        batch: list[DeliveredMessage] = []
+        batch: list[_Arrival] = []
         before = self._bytes
         while self.waiting and len(batch) < BATCH_SIZE and before - self._bytes < room:
             batch.append(self.waiting.popleft())
-            self._bytes -= len(batch[-1].body)
+            self._bytes -= batch[-1].size
         if self._bytes < MAX_BATCH_BYTES:
             self._link.reading.set()
         return batch
@@ -74,12 +90,7 @@ class Consumer:
             await queues.declare(link, self._service)
             await self._processor.subscription.begin(self._processor.database)
             self.subscribed.set()
-            link.channel.on_consumer_cancel_callbacks.add(
-                lambda _: link.abort(f"the broker cancelled the consumer of {self._service.queue}")
-            )
-            with link.deadline():
-                await link.channel.basic_qos(prefetch_count=PREFETCH)
-                await link.channel.basic_consume(self._service.queue, deliveries.receive)
+            await link.consume(self._service.queue, PREFETCH, deliveries.receive)
             stopping = asyncio.ensure_future(stop.wait())
             for ending in (stopping, link.lost):
                 ending.add_done_callback(lambda _: deliveries.arrived.set())
@@ -95,8 +106,11 @@ class Consumer:
             deliveries.arrived.clear()
             link.check()
             room = MAX_BATCH_BYTES - sum(len(message.body or "") for message in in_hand.values())
-            for delivery in deliveries.take_batch(room):
-                await self._take_in_hand(link, delivery, in_hand)
+            for tag, _, content in deliveries.take_batch(room):
+                if isinstance(content, Message):
+                    in_hand[tag] = content
+                else:
+                    await self._dead_letter(link, tag, content)
             if in_hand:
                 self._stalled_since = self._stalled_since or time.monotonic()
                 held = await self._processor.process(list(in_hand.values()), lambda: bool(deliveries.waiting))
@@ -109,14 +123,11 @@ class Consumer:
                 if not in_hand and not deliveries.arrived.is_set():
                     self._stalled_since = None
 
-    async def _take_in_hand(self, link: Link, delivery: DeliveredMessage, in_hand: dict[int, Message]) -> None:
-        try:
-            in_hand[delivery.delivery_tag or 0] = read(delivery)
-        except ValueError as error:
-            log.warning("message dead-lettered", queue=self._service.queue, error=describe(error))
-            metrics.DEAD_LETTERED.inc()
-            with link.deadline():
-                await link.channel.basic_reject(delivery.delivery_tag or 0, requeue=False)
+    async def _dead_letter(self, link: Link, tag: int, error: str) -> None:
+        log.warning("message dead-lettered", queue=self._service.queue, error=error)
+        metrics.DEAD_LETTERED.inc()
+        with link.deadline():
+            await link.channel.basic_reject(tag, requeue=False)
 
 
 async def _acknowledge(link: Link, in_hand: dict[int, Message], held: set[Message]) -> dict[int, Message]:
@@ -128,7 +139,7 @@ async def _acknowledge(link: Link, in_hand: dict[int, Message], held: set[Messag
     return {tag: message for tag, message in in_hand.items() if message in held}
 
 
-def read(delivery: DeliveredMessage) -> Message:
+def read(delivery: DeliveredMessage | frames.Delivery) -> Message:
     """Raises ValueError for what cannot be stored."""
     if frames.is_undecodable(delivery):
         raise ValueError("its AMQP properties or routing key cannot be decoded")

@@ -55,7 +55,7 @@ class Message:
     unrecorded: tuple[str, Failure] | None = None
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
         """Raises ValueError for what cannot be stored."""
         if len(body) > MAX_EVENT_BYTES:
             raise ValueError(f"the message is too large: {len(body)} bytes, and the limit is {MAX_EVENT_BYTES}")
@@ -70,6 +70,12 @@ class Message:
         if envelope.subject is None:
             raise ValueError("an event with an aggregateseq needs a subject")
         return cls(row_id, Lane(envelope.subject, envelope.source), sequence, sequence - 1, envelope, body)
+
+    def to_store(self) -> "Message":
+        """A copy of a delivery, so that a rollback leaves the caller's message as it was."""
+        copy = Message(self.id, self.lane, self.sequence, self.waits_for, self.envelope, self.body, is_stored=True)
+        copy.state, copy.last_error, copy.open_runs = self.state, self.last_error, self.open_runs
+        return copy
 
     def become(self, state: InboxState, error: str | None = None, due_in: float | None = None) -> None:
         self.state, self.last_error, self.due_in = state, error, due_in

@@ -1,7 +1,7 @@
 """The inbox's decisions for one lane. No input or output happens here."""
 
 from collections.abc import Container
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from shared.inbox.messages import Message, Position
 from shared.inbox.models import UNFINISHED
@@ -46,7 +46,7 @@ class LockedLane:
         One with a time of its own runs only when it is `claimed`, because the claim is what counts its runs.
         """
         self.unfinished.sort(key=lambda message: message.sequence)
-        ahead, found = replace(self.position), []
+        ahead, found = Position(self.position.applied, self.position.skipped_through), []
         for message in self.unfinished[:limit]:
             is_free = message.id in claimed or (message.state == "waiting" and message.due_in is None)
             may_run = is_free and message.state != "failed" and (suspects or message.open_runs < SUSPECT)

@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from shared import limits
+from shared.events import log_fields
 from shared.inbox import store
 from shared.inbox.handlers import Inbox, Registration
 from shared.inbox.messages import Message
@@ -76,10 +77,9 @@ class Turn:
     def _admit(self, snapshot: store.Snapshot) -> tuple[list[Message], list[Message]]:
         new, duplicates = list[Message](), list[Message]()
         for delivered in self._messages:
-            if not delivered.is_stored and delivered.lane in self._lanes:
-                # A copy, so that a rollback leaves the caller's message as it was delivered.
-                message = replace(delivered, is_stored=True, runs_apart=False, unrecorded=None)
-                is_new = message.id not in snapshot.known_ids and self._lanes[message.lane].admit(message)
+            if not delivered.is_stored and (lane := self._lanes.get(delivered.lane)):
+                message = delivered.to_store()
+                is_new = message.id not in snapshot.known_ids and lane.admit(message)
                 (new if is_new else duplicates).append(message)
                 snapshot.known_ids.add(message.id)
         for message, _ in snapshot.loaded:
@@ -196,18 +196,19 @@ class Turn:
 
 def _fields(message: Message) -> dict[str, object]:
     about = message.envelope
-    return {"event_id": about.id, "type": about.type, "subject": about.subject, "traceparent": about.traceparent}
+    return log_fields(about.id, about.type, about.subject, about.traceparent)
 
 
 def _report(written: list[Message], duplicates: list[Message]) -> None:
-    metrics.PROCESSED.inc(sum(message.state == "processed" for message in written))
+    processed = [_fields(message) for message in written if message.state == "processed"]
+    metrics.PROCESSED.inc(len(processed))
     metrics.DUPLICATES.inc(len(duplicates))
+    log.info("event processed", for_each=processed)
+    log.info("event duplicate", for_each=list(map(_fields, duplicates)))
     for message in written:
         if message.last_error and message.state != "ignored":
             log.warning(
                 f"event {message.state}", attempts=message.attempts, error=message.last_error, **_fields(message)
             )
-        else:
+        elif message.state != "processed":
             log.info(f"event {message.state}", **_fields(message))
-    for message in duplicates:
-        log.info("event duplicate", **_fields(message))

@@ -14,7 +14,7 @@ from shared.broker.frames import Outgoing
 from shared.broker.link import BrokerError, Link, connect
 from shared.broker.publishing import publish
 from shared.database import Database
-from shared.events import MAX_BATCH_BYTES, MAX_EVENT_BYTES
+from shared.events import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
 from shared.ids import new_id
 from shared.outbox import claims, predecessors, wire
 from shared.outbox.backlog import Backlog
@@ -172,4 +172,4 @@ def _report_published(rows: list[Claimed]) -> None:
     for row in rows:
         if not row.replays:
             metrics.PUBLISH_DELAY.observe(max(0, (moment - row.created_at).total_seconds()))
-        log.info("event published", event_id=row.id, type=row.type, subject=row.subject, traceparent=row.traceparent)
+    log.info("event published", for_each=[log_fields(row.id, row.type, row.subject, row.traceparent) for row in rows])

@@ -10,7 +10,7 @@ from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
 
 from shared import payloads, staging
-from shared.events import Event
+from shared.events import Event, log_fields
 from shared.ids import new_id
 from shared.payloads import CannotStore
 from shared.telemetry import tracing
@@ -82,14 +82,10 @@ def _count_again_from(aggregate: Aggregate, count: int) -> None:
 def _announce(session_info: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     if wake_relay := session_info.get(ON_COMMIT):
         wake_relay([row["subject"] for row in rows])
-    for row in rows:
-        log.info(
-            "event committed",
-            event_id=row["id"],
-            type=row["type"],
-            subject=row["subject"],
-            traceparent=row["traceparent"],
-        )
+    log.info(
+        "event committed",
+        for_each=[log_fields(row["id"], row["type"], row["subject"], row["traceparent"]) for row in rows],
+    )
 
 
 _EVENTS = staging.Kind(_INSERT, _announce)

@@ -1,4 +1,7 @@
-"""One JSON object a line on standard output, for the project's logs and its libraries' alike."""
+"""One JSON object a line on standard output, for the project's logs and its libraries' alike.
+
+`log.info("...", for_each=[fields, ...])` gives a line for each member of a batch, in one write.
+"""
 
 import logging
 import sys
@@ -12,14 +15,20 @@ from structlog.typing import EventDict, WrappedLogger
 from shared.telemetry import tracing
 
 
+def _line(fields: EventDict) -> bytes:
+    if traceparent := fields.pop("traceparent", None):
+        fields["trace_id"] = traceparent[3:35]
+    return to_json(fields, fallback=repr)
+
+
 def configure(service_name: str, level: str) -> None:
     def render(_: WrappedLogger, method: str, entry: EventDict) -> bytes:
         entry["level"], entry["service"], entry["time"] = method, service_name, round(time.time(), 3)
-        if traceparent := entry.pop("traceparent", None):
-            entry["trace_id"] = traceparent[3:35]
-        elif tracing.is_on() and (span := trace.get_current_span().get_span_context()).is_valid:
+        if tracing.is_on() and (span := trace.get_current_span().get_span_context()).is_valid:
             entry["trace_id"] = trace.format_trace_id(span.trace_id)
-        return to_json(entry, fallback=repr)
+        if not (members := entry.pop("for_each", [{}])):
+            raise structlog.DropEvent
+        return b"\n".join([_line({**member, **entry}) for member in members])
 
     structlog.configure(
         processors=[structlog.processors.format_exc_info, render],

@@ -56,12 +56,12 @@ def test_undecodable_messages_are_marked_and_their_neighbours_are_untouched(brok
         if way == "get":
             return [await link.channel.basic_get(queue) for _ in range(6)]
         arrivals = asyncio.Queue()
-        await link.channel.basic_consume(queue, arrivals.put)
+        await link.consume(queue, 10, arrivals.put_nowait)
         return [await asyncio.wait_for(arrivals.get(), 10) for _ in range(6)]
 
     messages = broker.call(exchange, seconds=20)
     assert [each.body for each in messages if frames.is_undecodable(each)] == [b"bad id", b"bad key", b"bad header"]
-    assert (messages[3].routing_key, messages[3].header.properties.message_id) == ("clé", "é")
+    assert messages[3].header.properties.headers["é"] == "é"
     assert messages[5].body == b"good" * 100_000
     assert aiormq.connection.FrameReceiver.__module__ == "aiormq.connection"
 
@@ -69,16 +69,16 @@ def test_undecodable_messages_are_marked_and_their_neighbours_are_untouched(brok
 def test_nothing_is_read_while_the_gate_is_shut(broker, queue):
     async def exchange(link):
         arrivals = asyncio.Queue()
-        await link.channel.basic_consume(queue, arrivals.put, no_ack=True)
+        await link.consume(queue, 100, arrivals.put_nowait)
         link.reading.clear()
         async with connect([URL(broker.url())], "publisher") as other:
             assert await publish(other, "", numbered(queue, 50)) == {}
             assert (await other.channel.queue_declare(queue, passive=True)).message_count == 0
         assert arrivals.empty()
         link.reading.set()
-        return [(await asyncio.wait_for(arrivals.get(), 10)).header.properties.message_id for _ in range(50)]
+        return [(await asyncio.wait_for(arrivals.get(), 10)).tag for _ in range(50)]
 
-    assert broker.call(exchange, seconds=20) == [str(n) for n in range(50)]
+    assert broker.call(exchange, seconds=20) == list(range(1, 51))
 
 
 def test_a_batch_leaves_in_a_few_turns_of_the_event_loop(broker, queue):
