@@ -128,7 +128,9 @@ class PooledConnection(ImpatientConnection):
 
     async def rollback(self) -> None:
         self.deferred.clear()
-        await super().rollback()
+        # Every return to the pool asks for one.
+        if self.status != TransactionStatus.IDLE:
+            await super().rollback()
 
     @asynccontextmanager
     async def transaction(self, *args: Any, **options: Any) -> AsyncIterator[psycopg.AsyncTransaction]:
