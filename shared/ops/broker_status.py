@@ -1,6 +1,7 @@
 """What the broker says of itself and of the queues, asked on a connection of its own."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ class SubscriberQueue(BaseModel):
 
 class BrokerStatus(BaseModel):
     connected: bool = False
+    unknown: bool = Field(default=False, description="This replica was too busy to find out, so the broker may be up")
     blocked: bool | None = Field(default=None, description="Whether a memory or disk alarm stops all publishing")
     queued: int | None = None
     consumers: int | None = None
@@ -54,11 +56,14 @@ async def of_broker(runtime: Runtime, subscribers: Sequence[Service] = ()) -> Br
                 # Last, because a blocked link answers nothing more.
                 status.blocked = await link.is_blocked()
 
-    asking = asyncio.create_task(ask())
+    asking, ends_at = asyncio.create_task(ask()), time.monotonic() + limits.BUSY_BROKER_STATUS
     try:
         # In steps, each of which lasts longer in a busy process: our own delay is not taken for the broker's silence.
         for _ in range(_STEPS):
             if (await asyncio.wait([asking], timeout=limits.BROKER_STATUS / _STEPS))[0]:
+                break
+            if time.monotonic() > ends_at:
+                status.unknown = not status.connected
                 break
     finally:
         asking.cancel()

@@ -6,7 +6,6 @@ import psycopg
 from prometheus_client import REGISTRY, CollectorRegistry, Gauge, generate_latest
 from sqlalchemy import exc as sqlalchemy_errors
 
-from shared import limits
 from shared.database import is_contention, sqlstate
 from shared.ops import status
 from shared.ops.broker_status import of_broker
@@ -52,10 +51,7 @@ async def _read_database(runtime: Runtime) -> Readings:
 
 
 async def _read_broker(runtime: Runtime) -> Readings:
-    try:
-        broker = await asyncio.wait_for(of_broker(runtime), limits.BUSY_BROKER_STATUS)
-    except TimeoutError:
-        # This process was too busy to ask, so nothing is said of the broker.
+    if (broker := await of_broker(runtime)).unknown:
         return []
     return [
         ("broker_up", "Whether this scrape could reach the broker", broker.connected),

@@ -23,7 +23,7 @@ const counted = (name, value) => [name, value, value];
 const aged = (name, seconds, limit) => [name, seconds === undefined ? null : age(seconds), seconds > limit];
 
 export function flow({ outbox = {}, broker = {}, inbox = {}, jobs = {}, relay } = {}) {
-  const connection = broker.connected ? { true: "blocked", false: "up" }[broker.blocked] : relay && "down";
+  const connection = broker.connected ? { true: "blocked", false: "up" }[broker.blocked] : relay && !broker.unknown ? "down" : undefined;
   return [
     card("Outbox →", ["pending", outbox.pending], counted("failed", outbox.failed),
       aged("oldest unpublished", outbox.oldest_unpublished_seconds, 60), ["replaying", outbox.replaying],
@@ -39,7 +39,7 @@ export function flow({ outbox = {}, broker = {}, inbox = {}, jobs = {}, relay } 
 function brokerTroubles({ service, broker, relay }) {
   const queues = Object.entries({ ...broker.subscribers, [service]: broker });
   return [
-    !broker.connected && "Cannot tell what is in the queues. The broker is not answering.",
+    !broker.connected && `Cannot tell what is in the queues. ${broker.unknown ? "This replica is too busy to ask" : "The broker is not answering"}.`,
     broker.connected && broker.blocked === null && "Cannot tell the state of every queue. The broker has answered only in part.",
     broker.blocked && "The broker is blocked by a memory or disk alarm, and takes no events.",
     ...queues.map(([name, { queued, consumers }]) => queued && !consumers && `${name} is not consuming, and its queue holds ${count(queued, "event")}.`),

@@ -10,7 +10,8 @@ import pytest
 import yaml
 from yarl import URL
 
-from shared.ops import status
+from shared import limits
+from shared.ops import scrape, status
 from shared.ops.broker_status import of_broker
 from shared.testing.binaries import system_program
 from shared.testing.ports import free_port, is_listening
@@ -87,18 +88,30 @@ def test_busy_database_is_up_and_an_absent_one_is_down(pair):
     assert (receiver.metric("database_up"), receiver.metric(AGE)) == (0, None)
 
 
-def test_busy_process_does_not_call_the_broker_down(pair):
-    runtime = SimpleNamespace(service=RECEIVER, settings=SimpleNamespace(broker_urls=[URL(pair.servers.broker.url())]))
+def while_each_turn_takes(seconds, ask, broker):
+    runtime = SimpleNamespace(service=RECEIVER, settings=SimpleNamespace(broker_urls=[URL(broker.url())]))
 
-    async def ask_while_each_turn_of_the_loop_is_slow():
-        asking = asyncio.create_task(of_broker(runtime))
+    async def busy():
+        asking = asyncio.create_task(ask(runtime))
         while not asking.done():
-            time.sleep(0.04)  # noqa: ASYNC251
+            time.sleep(seconds)  # noqa: ASYNC251
             await asyncio.sleep(0)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         return asking.result()
 
-    assert asyncio.run(ask_while_each_turn_of_the_loop_is_slow()).connected
+    return asyncio.run(busy())
+
+
+def test_busy_process_does_not_call_the_broker_down(pair):
+    status = while_each_turn_takes(0.04, of_broker, pair.servers.broker)
+    assert (status.connected, status.unknown) == (True, False)
+
+
+def test_process_too_busy_to_reach_the_broker_stops_asking_and_says_nothing_of_it(pair, monkeypatch):
+    monkeypatch.setattr(limits, "BUSY_BROKER_STATUS", 0.1)
+    status = while_each_turn_takes(0.04, of_broker, pair.servers.broker)
+    assert (status.connected, status.unknown) == (False, True)
+    assert while_each_turn_takes(0.04, scrape._read_broker, pair.servers.broker) == []
 
 
 def test_status_and_metrics_answer_while_requests_hold_every_connection(pair):
