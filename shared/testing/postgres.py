@@ -51,13 +51,20 @@ class Postgres:
 
     def start(self) -> None:
         make_unprivileged_folder(self.folder)
-        if not self.data.exists():
+        if is_new := not self.data.exists():
             self._initialise()
         options = [f"--{name}={value}" for name, value in self.settings.items()]
         command = unprivileged([self._program("postgres"), "-D", self.data, *options])
         self.process = Process(command, self.process.log, self._env)
         self.process.spawn()
         self.process.wait_until("PostgreSQL to answer", self._answers)
+        if is_new:
+            self._with_password(sql.SQL("ALTER ROLE postgres"))
+
+    def _with_password(self, role: sql.Composable) -> None:
+        """The password is long and random, so stretching it would only more than double the cost of connecting."""
+        unstretched = "SELECT set_config(name, '1', false) FROM pg_settings WHERE name = 'scram_iterations'"
+        query(self.url(), sql.SQL(unstretched + "; {} PASSWORD {}").format(role, self.password))
 
     def _initialise(self) -> None:
         # Renamed when whole, so that an interrupted first run leaves nothing half made.
@@ -89,10 +96,7 @@ class Postgres:
         """The owner is an ordinary role, apart from the right to replicate that CDC needs."""
         role, database = sql.Identifier(owner), sql.Identifier(name)
         if not query(self.url(), "SELECT 1 FROM pg_roles WHERE rolname = %s", owner):
-            query(
-                self.url(),
-                sql.SQL("CREATE ROLE {} LOGIN REPLICATION PASSWORD {}").format(role, self.password),
-            )
+            self._with_password(sql.SQL("CREATE ROLE {} LOGIN REPLICATION").format(role))
         if not query(self.url(), "SELECT 1 FROM pg_database WHERE datname = %s", name):
             create = sql.SQL("CREATE DATABASE {} OWNER {} TEMPLATE {}")
             query(self.url(), create.format(database, role, sql.Identifier(template)))
