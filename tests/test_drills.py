@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from orderflow.drills import chaos
 from orderflow.drills.catalogue import all_drills
 from orderflow.drills.scene import DrillFailed
 
@@ -26,3 +29,12 @@ def test_a_scene_with_a_lost_order_does_not_settle(scene):
     scene.sql("warehouse", "DELETE FROM reservations")
     with pytest.raises(DrillFailed, match="no reservation"):
         scene.settle(seconds=0)
+
+
+def test_chaos_waits_for_a_slow_backlog_but_not_for_one_that_stands_still(monkeypatch):
+    monkeypatch.setattr(chaos, "STANDSTILL_SECONDS", 0.1)
+    counts = [2, 1, 1, 0, 0]
+    chaos._await_none(SimpleNamespace(count=lambda *_: counts.pop(0)), "orders")
+    assert not counts
+    with pytest.raises(TimeoutError, match="fewer than 7 orders"):
+        chaos._await_none(SimpleNamespace(count=lambda *_: 7), "orders")

@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from orderflow.drills import order_watch
@@ -20,6 +21,8 @@ ORDERS_PER_SECOND = 30
 RESERVATION_SECONDS = 5
 # Few enough to run out, though expiry keeps bringing them back.
 SCARCE_UNITS = 25
+# Longer than any lease or back-off that a fault can leave behind.
+STANDSTILL_SECONDS = 120
 
 
 class Fault(NamedTuple):
@@ -48,6 +51,17 @@ def _faults(scene: Scene, replicas: list[Replica], networks: list[Proxy]) -> lis
             Fault("connections silenced", network.silence, network.cut),
         ]
     return faults
+
+
+def _await_none(scene: Scene, rows: str) -> None:
+    """A slow machine is left with a backlog that grows with the run's length. So only a standstill is a failure."""
+    while left := scene.count("orders", rows):
+        time.sleep(1)  # Counting without a pause would take a core from the work.
+        until(f"fewer than {left} {rows}", partial(_fewer, scene, rows, left), STANDSTILL_SECONDS)
+
+
+def _fewer(scene: Scene, rows: str, than: int) -> bool:
+    return scene.count("orders", rows) < than
 
 
 def _expect_shop_told(scene: Scene, shop: Shop) -> None:
@@ -97,9 +111,11 @@ def chaos(scene: Scene) -> None:
                 fault.end()
             time.sleep(dice.uniform(0.5, 3))
     expect(caused, "at least one fault")
-    still_open = "orders WHERE status IN ('created', 'reserved', 'cancelling')"
-    until("every order to end, by expiry if by nothing else", lambda: not scene.count("orders", still_open), 180)
-    scene.await_jobs(seconds=180)
+    stopped_at = time.monotonic()
+    _await_none(scene, "orders WHERE status IN ('created', 'reserved', 'cancelling')")
+    _await_none(scene, "worker_jobs WHERE finished_at IS NULL")
+    scene.await_jobs()
+    scene.notes.append(f"The backlog was worked off in {time.monotonic() - stopped_at:.0f} s.")
     scene.settle()
     order_watch.expect_order_kept(scene)
     _expect_shop_told(scene, shop)

@@ -100,11 +100,11 @@ class Scene(Deployment):
 
         until(f"{count} consumers of {name}", consumers)
 
-    def await_jobs(self, seconds: float = 60) -> None:
+    def await_jobs(self) -> None:
         """The warehouse's first, as an expiry leads to a webhook."""
         for name in ("warehouse", "orders"):
             left = partial(self.count, name, "worker_jobs WHERE finished_at IS NULL")
-            until(f"the jobs of {name} to finish", lambda: not left(), seconds)  # noqa: B023
+            until(f"the jobs of {name} to finish", lambda: not left(), 60)  # noqa: B023
 
     def logged(self, event: str) -> int:
         return sum(len(replica.logged(event)) for replica in self.replicas)
