@@ -72,7 +72,7 @@ class Message:
         return cls(row_id, Lane(envelope.subject, envelope.source), sequence, sequence - 1, envelope, body)
 
     def to_store(self) -> "Message":
-        """A copy of a delivery, so that a rollback leaves the caller's message as it was."""
+        """A copy of all that a delivery can have, so that a rollback leaves the caller's message as it was."""
         copy = Message(self.id, self.lane, self.sequence, self.waits_for, self.envelope, self.body, is_stored=True)
         copy.state, copy.last_error, copy.open_runs = self.state, self.last_error, self.open_runs
         return copy

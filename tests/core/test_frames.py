@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+import pytest
+from aiormq import InvalidFrameError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pamqp.body import ContentBody
@@ -56,6 +58,13 @@ def test_each_delivery_arrives_whole_and_in_order_and_the_rest_goes_to_the_clien
 def test_delivery_that_is_cut_short_is_not_handed_on():
     arrived = []
     asyncio.run(what_the_client_reads(delivery(1, b"x" * 100)[:-1], 1000, arrived.append))
+    assert arrived == []
+
+
+def test_frame_with_a_wrong_end_is_not_taken_for_a_delivery():
+    arrived = []
+    with pytest.raises(InvalidFrameError):
+        asyncio.run(what_the_client_reads(delivery(1, b"{}")[:-1] + b"?", 1000, arrived.append))
     assert arrived == []
 
 
