@@ -18,6 +18,7 @@ class _End(asyncio.Protocol):
     def __init__(self, delay: Callable[[], float], held: Callable[[], bool], opened: Callable[["_End"], None]) -> None:
         self.peer: _End | None = None
         self.silenced = False
+        self.lost = False
         self._delay, self._held, self._opened = delay, held, opened
         # Empty bytes stand for the end of the stream.
         self._waiting: deque[tuple[float, bytes]] = deque()
@@ -34,6 +35,7 @@ class _End(asyncio.Protocol):
                 self.forward()
 
     def connection_lost(self, _: Exception | None) -> None:
+        self.lost = True
         self.data_received(b"")
 
     def forward(self) -> None:
@@ -107,13 +109,11 @@ class Proxy:
 
     def _accept(self, client: _End) -> None:
         self.connections_seen += 1
-        if self.refusing or not self._server.is_serving():
-            return client.transport.close()
         # An end is forgotten only with its peer: one that has closed may still hold what it sent.
-        self._ends -= {
-            end for end in self._ends if end.transport.is_closing() and (end.peer or end).transport.is_closing()
-        }
+        self._ends -= {end for end in self._ends if end.lost and (end.peer or end).lost}
         self._ends.add(client)
+        if self.refusing:
+            return client.transport.close()
         dialling = self._loop.create_task(self._dial(client))
         self._dialling.add(dialling)
         return dialling.add_done_callback(self._dialling.discard)
@@ -132,9 +132,12 @@ class Proxy:
             client.transport.close()
 
     async def _shut_down(self) -> None:
-        self._server.close()
+        # asyncio leaks a socket that it has accepted if the server closes before that socket has its transport.
+        for listener in self._server.sockets:
+            self._loop.remove_reader(listener)
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(tasks)
+        self._server.close()
         for end in self._ends:
             end.transport.abort()
         # A transport closes its socket on the loop's next turn.
