@@ -128,7 +128,7 @@ class PooledConnection(ImpatientConnection):
 
     async def rollback(self) -> None:
         self.deferred.clear()
-        # Every return to the pool asks for one.
+        # Every session that only read asks for one.
         if self.status != TransactionStatus.IDLE:
             await super().rollback()
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.pq import TransactionStatus
 from pydantic_core import from_json, to_json
-from sqlalchemy import Connection, Row, event, orm, text
+from sqlalchemy import Connection, PoolResetState, Row, event, orm, text
 from sqlalchemy import exc as sqlalchemy_errors
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
@@ -55,6 +56,14 @@ def _leave_read_only_server(context: ExceptionContext) -> None:
         context.is_disconnect = True
 
 
+def _end_transaction(connection: Any, _: object, state: PoolResetState) -> None:
+    """In place of the pool's own rollback, which can only be awaited, even when there is nothing to send."""
+    if connection.driver_connection.status == TransactionStatus.IDLE:
+        connection.driver_connection.deferred.clear()
+    elif state.asyncio_safe and not state.transaction_was_reset:
+        connection.rollback()
+
+
 class Database:
     """Connects on first use. Once one connection is found dead or read-only, all are made anew."""
 
@@ -73,12 +82,14 @@ class Database:
             max_overflow=0,
             pool_timeout=limits.POOL_WAIT,
             pool_use_lifo=True,
+            pool_reset_on_return=None,
             hide_parameters=True,
             use_native_hstore=False,
             json_serializer=to_json,
             json_deserializer=from_json,
         )
         event.listen(self.engine.sync_engine, "handle_error", _leave_read_only_server)
+        event.listen(self.engine.sync_engine, "reset", _end_transaction)
 
     async def _connect(self) -> PooledConnection:
         connection = await self.connection_class.connect(

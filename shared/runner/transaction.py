@@ -61,12 +61,17 @@ class Transaction:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._connection and self._driver:
-            with suppress(Exception):
-                if self._driver.status == TransactionStatus.ACTIVE or self.is_lost:
-                    await self._connection.invalidate()
-            with suppress(Exception):
-                await self._connection.run_sync(Connection.close)
+        if not (self._connection and self._driver and (ours := self._connection.sync_connection)):
+            return
+        if self._driver.status == TransactionStatus.IDLE and not (self.is_lost or ours.in_transaction()):
+            # Nothing to send, so nothing to await.
+            ours.close()
+            return
+        with suppress(Exception):
+            if self._driver.status == TransactionStatus.ACTIVE or self.is_lost:
+                await self._connection.invalidate()
+        with suppress(Exception):
+            await self._connection.run_sync(Connection.close)
 
     async def connection(self) -> AsyncConnection:
         """For the caller's own statements, before and after the runs."""
@@ -207,7 +212,8 @@ async def _watch(
     spent = 0.0
     while spent < seconds:
         looked = time.monotonic()
-        await asyncio.wait([task], timeout=min(seconds - spent, limits.RUN_WATCH))
+        # Code that never waits is over after one turn of the event loop, and needs no timer.
+        await (asyncio.wait([task], timeout=min(seconds - spent, limits.RUN_WATCH)) if spent else asyncio.sleep(0))
         if task.done():
             if (error := asyncio.CancelledError() if task.cancelled() else task.result()) is None:
                 return None

@@ -58,6 +58,24 @@ def test_nothing_overtakes_a_deferred_statement(receiver):
     assert receiver.call(read_behind_a_write) == [("a",)]
 
 
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_connection_goes_back_to_the_pool_without_its_unfinished_transaction(receiver, database_server, is_sent):
+    async def abandon_then_use_again(_):
+        database = Database(database_server.database_url(RECEIVER), 1)
+        async with database.engine.connect() as pooled:
+            driver = (await pooled.get_raw_connection()).driver_connection
+            driver.begin(limits.LOCK_WAIT, limits.DATABASE)
+            driver.defer(INSERT, ["a"])
+            if is_sent:
+                await driver.catch_up()
+        try:
+            return await database.query("TABLE notebooks")
+        finally:
+            await database.close()
+
+    assert receiver.call(abandon_then_use_again) == []
+
+
 def test_silent_server_is_hung_up_on(receiver, database_server):
     with Proxy(database_server.postgres.port) as network:
         database = Database(database_server.database_url(RECEIVER, network.port), 1, limits.DatabaseLimits(0.2))
