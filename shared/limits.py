@@ -107,7 +107,7 @@ SUBSCRIBE_WAIT = 10
 JOB_LEASE = 10
 JOB_UPKEEP = JOB_LEASE / 5
 # Jobs that take less than this are claimed ahead. Slower ones are left for whichever replica has room.
-JOB_QUICK = 0.05
+JOB_QUICK = 0.025
 # The pause between a job's attempts triples from a second up to this: outside systems stay down for hours.
 JOB_MAX_BACKOFF = 6 * 3600
 

@@ -3,11 +3,16 @@
 import asyncio
 from typing import NamedTuple
 
+import structlog
+
 from shared import limits
 from shared.jobs import leases
 from shared.jobs.leases import Claimed
 from shared.runner import Failure, RunnerDatabase, Transaction
 from shared.runner.transaction import Unsent
+from shared.telemetry import metrics
+
+log = structlog.get_logger()
 
 
 class _Finished(NamedTuple):
@@ -23,6 +28,9 @@ async def commit(transaction: Transaction, jobs: list[Claimed]) -> Failure | Non
         await transaction.commit()
     except Exception as error:
         return Failure.of_database(error)
+    metrics.JOBS_DONE.inc(len(jobs))
+    done = [{"job_id": job.id, "type": job.type, "traceparent": job.traceparent} for job in jobs]
+    log.info("job done", for_each=done)
     return None
 
 

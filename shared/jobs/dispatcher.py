@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import structlog
 from opentelemetry import trace
@@ -25,7 +25,7 @@ from shared.telemetry import metrics, tracing
 log = structlog.get_logger()
 
 # For quick jobs, a claim for each few costs as much as they do. So this many are claimed for each one that may run.
-AHEAD = 8
+AHEAD = 16
 
 
 class Dispatcher:
@@ -121,10 +121,8 @@ class Dispatcher:
 
     async def _see_through(self, job: Claimed, job_type: JobType) -> None:
         span = tracing.start_job("process", job.type, str(job.id), job.traceparent)
-        with trace.use_span(span, end_on_exit=True):
+        with trace.use_span(span, end_on_exit=True) if tracing.is_on() else nullcontext():
             if not (failure := Failure.of_deaths(job.open_runs, job_type.attempts) or await self._run(job, job_type)):
-                metrics.JOBS_DONE.inc()
-                log.info("job done", job_id=job.id, type=job.type)
                 return None
             tracing.fail(span, type(failure.error).__name__)
             # The verdict waits out an outage, which would otherwise look like a death.

@@ -44,6 +44,15 @@ def test_replicas_run_each_job_and_each_tick_once_and_never_early(site):
     assert not site.count("receiver", "worker_jobs WHERE finished_at < run_at")
 
 
+def test_jobs_that_share_a_commit_are_each_logged_and_counted_once(site):
+    for number in range(30):
+        add(site, str(number))
+    [replica] = site.start("receiver")
+    until("every job to be counted", lambda: replica.metric("jobs_done_total") == 30)
+    stored = site.sql("receiver", "SELECT id::text FROM worker_jobs ORDER BY id")
+    assert sorted((line["job_id"],) for line in replica.logged("job done")) == stored
+
+
 def test_job_that_kills_the_process_ends_failed_and_those_beside_it_do_not(site):
     for number in range(3):
         add(site, str(number), "dawdle")
