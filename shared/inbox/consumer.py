@@ -23,7 +23,7 @@ from shared.topology import Service
 
 log = structlog.get_logger()
 
-BATCH_SIZE = 500
+BATCH_SIZE = 1000
 # The next batch arrives while this one is in the database.
 PREFETCH = 2 * BATCH_SIZE
 
