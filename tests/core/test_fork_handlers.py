@@ -1,6 +1,7 @@
 """The mistakes that a fork's handlers make. Each stands in the middle of twenty good events in one batch."""
 
 import json
+import time
 from typing import Annotated
 
 import pytest
@@ -186,6 +187,19 @@ def test_handler_that_hangs_uses_an_attempt_and_holds_up_no_other(harness, monke
     receiver.deliver(*among_good(note("bad", act, kind=kind), kind))
     assert effects(receiver) == GOOD
     assert rows(receiver)["bad"] == ("failed", 1, "TimeoutError: it took longer than 1 s")
+
+
+def test_error_that_arrives_after_the_time_is_up_counts_as_a_time_out(harness):
+    inbox = Inbox()
+
+    @inbox.on(Note)
+    async def outlast_the_runners_timer(session, _):
+        time.sleep(1)  # noqa: ASYNC251
+        raise ConnectionError("as when the server's own limit is noticed first")
+
+    receiver = harness("receiver", inbox=inbox, handler_seconds=1, handler_attempts=1)
+    receiver.deliver(note("late"))
+    assert rows(receiver)["late"] == ("failed", 1, "TimeoutError: it took longer than 1 s")
 
 
 def test_slow_handler_is_given_all_its_time(harness, monkeypatch):
