@@ -146,9 +146,11 @@ def database_outage(scene: Scene) -> None:
     expect_prompt_503(warehouse, "PUT", "/stock/TEE", {"on_hand": 1})
     expect(not warehouse.answers("/readyz") and warehouse.answers("/healthz"), "it to be alive but not ready")
     expect(warehouse.metric("inbox_failed_messages") is None, "no healthy zero in the metrics")
+    # Each task backs off by itself. Among so many attempts one has made five, and so paused for 0.75 s at least.
+    attempts = 5 * len(warehouse.logged("started")[0]["tasks"])
     seen, started = warehouse_network.connections_seen, time.monotonic()
-    until("more attempts to connect", lambda: warehouse_network.connections_seen >= seen + 12)
-    expect(time.monotonic() - started > 0.5, "a back-off between attempts to connect")
+    until("more attempts to connect", lambda: warehouse_network.connections_seen >= seen + attempts)
+    expect(time.monotonic() - started > 0.7, "a back-off between attempts to connect")
 
     orders_network.refusing = True
     orders_network.cut()
