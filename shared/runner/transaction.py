@@ -210,21 +210,21 @@ async def _watch(
     task: asyncio.Task[BaseException | None], seconds: float, gives_way: Callable[[float], bool]
 ) -> Failure | None:
     spent, looked = 0.0, time.monotonic()
-    while spent < seconds:
+    while True:
         # Code that never waits is over after one turn of the event loop, and needs no timer.
         await (asyncio.wait([task], timeout=min(seconds - spent, limits.RUN_WATCH)) if spent else asyncio.sleep(0))
         before, looked = looked, time.monotonic()
         # A longer gap means that the whole process was frozen, which is not the code's fault.
         spent += min(looked - before, 4 * limits.RUN_WATCH)
-        if task.done():
-            if (error := asyncio.CancelledError() if task.cancelled() else task.result()) is None:
-                return None
-            # The server has the same limit, and its error may arrive first.
-            if spent < seconds:
-                return Failure("refused" if isinstance(error, CannotHandle) else "raised", error)
-        if spent < seconds and gives_way(spent):
+        if task.done() and not task.cancelled() and task.result() is None:
+            return None
+        # Ahead of the code's own error: the server has the same limit, and its answer may arrive first.
+        if spent >= seconds:
+            return Failure("timed out", TimeoutError(f"it took longer than {seconds:g} s"))
+        if task.done() and (error := asyncio.CancelledError() if task.cancelled() else task.result()) is not None:
+            return Failure("refused" if isinstance(error, CannotHandle) else "raised", error)
+        if gives_way(spent):
             return Failure("gave way", TimeoutError("it was slow while others waited, so it will run alone"))
-    return Failure("timed out", TimeoutError(f"it took longer than {seconds:g} s"))
 
 
 async def _confirm(driver: LendableConnection, loan: Loan) -> Failure | None:
