@@ -121,7 +121,9 @@ def cdc_idle(scene: Scene) -> None:
     orders, _ = scene.start("orders", "warehouse", relay_mode="cdc")
     _await_reader([orders])
     [(before,)] = scene.sql("orders", "SELECT pg_current_wal_lsn()")
-    scene.sql("orders", "CREATE TABLE noise AS SELECT repeat('x', 1000) FROM generate_series(1, 205000)")
+    # A vacuum would write the whole table to the log once more, at a time of its own choosing.
+    noise = "CREATE TABLE noise WITH (autovacuum_enabled = false)"
+    scene.sql("orders", f"{noise} AS SELECT repeat('x', 1000) FROM generate_series(1, 205000)")
     [(written,)] = scene.sql("orders", "SELECT pg_current_wal_lsn() - %s::pg_lsn", before)
     expect(written > 200e6, f"200 MB of log, not {written} bytes")
 
@@ -131,7 +133,8 @@ def cdc_idle(scene: Scene) -> None:
         return int(scene.sql("orders", f"SELECT pg_current_wal_lsn() - restart_lsn FROM {SLOTS}")[0][0])
 
     until("the slot to let go of the log", lambda: kept() < 1e6)
-    expect(orders.get("/ops/status")["relay"]["lag_bytes"] < 1e6, "no lag in /ops/status")
+    # The log is the whole server's, so anything else that writes shows as lag for a moment.
+    until("no lag in /ops/status", lambda: orders.get("/ops/status")["relay"]["lag_bytes"] < 1e6)
     expect(not orders.logged("interrupted"), "the same stream to have lasted throughout")
     warm_up(scene, orders)
     scene.settle()
