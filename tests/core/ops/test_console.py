@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from shared.ops.broker_status import BrokerStatus
 from tests.core.lab import note
 
 pytestmark = pytest.mark.console
@@ -158,6 +159,15 @@ def test_without_the_broker_it_cannot_tell_and_under_an_alarm_it_is_blocked(page
         expect(page.locator("#flow")).to_contain_text("connectionblocked")
         expect(page.locator("#stuck")).to_contain_text("blocked by a memory or disk alarm")
     expect(page.locator("#flow")).to_contain_text("connectionup")
+
+
+def test_replica_too_busy_to_ask_does_not_show_the_broker_as_down(page, pair):
+    busy = pair.receiver.get("/ops/status") | {"broker": BrokerStatus(unknown=True).model_dump()}
+    page.route("**/ops/status*", lambda route: route.fulfill(json=busy))
+    page.open(pair.receiver)
+    expect(page.locator("#stuck")).to_contain_text("This replica is too busy to ask")
+    expect(page.locator("#flow")).to_contain_text("connectionunknown")
+    expect(page.get_by_text(CALM)).to_be_hidden()
 
 
 def test_peer_that_is_stopped_or_refuses_is_shown_as_that(page, pair):
