@@ -46,9 +46,10 @@ def test_replicas_run_each_job_and_each_tick_once_and_never_early(site):
 
 def test_jobs_that_share_a_commit_are_each_logged_and_counted_once(site):
     for number in range(30):
-        add(site, str(number))
+        add(site, str(number), kind="quick-chore.v1")
     [replica] = site.start("receiver")
     until("every job to be counted", lambda: replica.metric("jobs_done_total") == 30)
+    assert site.sql("receiver", "SELECT count(DISTINCT xmin::text) < 30 FROM worker_jobs") == [(True,)]
     stored = site.sql("receiver", "SELECT id::text FROM worker_jobs ORDER BY id")
     assert sorted((line["job_id"],) for line in replica.logged("job done")) == stored
 

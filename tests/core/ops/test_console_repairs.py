@@ -67,6 +67,19 @@ def test_double_click_retries_all_once_from_within_reach(page, pair):
     assert len(posts) == 1
 
 
+def test_double_click_on_an_action_that_asks_no_question_does_it_once(page, pair):
+    pair.close_receiver()
+    pair.write("eager")
+    pair.await_rows("receiver", "inbox_messages WHERE state = 'failed'")
+    pair.open_receiver()
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    page.open(pair.receiver)
+    button(page.locator("#stuck article"), "Retry").dblclick()
+    expect(page.get_by_role("status")).to_contain_text("processed.")
+    assert len(posts) == 1
+
+
 def test_refresh_never_moves_the_button_under_the_pointer_nor_puts_another_there(page, pair):
     for name in ("above", "aimed", "below"):
         pair.publish(note(name, "give_up"))
