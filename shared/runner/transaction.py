@@ -216,12 +216,13 @@ async def _watch(
         before, looked = looked, time.monotonic()
         # A longer gap means that the whole process was frozen, which is not the code's fault.
         spent += min(looked - before, 4 * limits.RUN_WATCH)
-        if task.done() and not task.cancelled() and task.result() is None:
+        error = None
+        if task.done() and (error := asyncio.CancelledError() if task.cancelled() else task.result()) is None:
             return None
         # Ahead of the code's own error: the server has the same limit, and its answer may arrive first.
         if spent >= seconds:
             return Failure("timed out", TimeoutError(f"it took longer than {seconds:g} s"))
-        if task.done() and (error := asyncio.CancelledError() if task.cancelled() else task.result()) is not None:
+        if error is not None:
             return Failure("refused" if isinstance(error, CannotHandle) else "raised", error)
         if gives_way(spent):
             return Failure("gave way", TimeoutError("it was slow while others waited, so it will run alone"))
