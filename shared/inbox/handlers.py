@@ -55,7 +55,7 @@ class Registration:
             return await self.handler(session, batch)
         [received] = batch
         session.info[_ENVELOPE] = received.envelope
-        with trace.use_span(received.span, record_exception=False, set_status_on_exception=False):
+        with tracing.within(received.span, record_exception=False, set_status_on_exception=False):
             return await self.handler(session, received.event)
 
     def _decode(self, about: Envelope) -> Event:

@@ -4,10 +4,9 @@ import asyncio
 import random
 import time
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import structlog
-from opentelemetry import trace
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared import limits
@@ -121,7 +120,7 @@ class Dispatcher:
 
     async def _see_through(self, job: Claimed, job_type: JobType) -> None:
         span = tracing.start_job("process", job.type, str(job.id), job.traceparent)
-        with trace.use_span(span, end_on_exit=True) if tracing.is_on() else nullcontext():
+        with tracing.within(span, end_on_exit=True):
             if not (failure := Failure.of_deaths(job.open_runs, job_type.attempts) or await self._run(job, job_type)):
                 return None
             tracing.fail(span, type(failure.error).__name__)

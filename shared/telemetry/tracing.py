@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import structlog
 from opentelemetry import trace
@@ -115,6 +115,11 @@ def _start(operation: str, destination: str, message_id: str, parent: str | None
             **attributes,
         },
     )
+
+
+def within(span: Span, **options: bool) -> AbstractContextManager[object]:
+    """Makes it the current span, and costs nothing while tracing is off. The options are those of `use_span`."""
+    return trace.use_span(span, **options) if is_on() else nullcontext()
 
 
 def traceparent_of(span: Span) -> str | None:
