@@ -19,6 +19,12 @@ def confirm(page, question):
     button(page, "Confirm").click()
 
 
+def record_posts(page):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    return posts
+
+
 def replay(page, since):
     page.get_by_label("your local time").fill(since)
     button(page, "Replay").click()
@@ -54,8 +60,7 @@ def test_double_click_retries_all_once_from_within_reach(page, pair):
     pair.publish(*(note(f"n{number}") for number in range(300)))
     pair.await_rows("receiver", "inbox_messages WHERE state = 'failed'", 300)
     pair.open_receiver()
-    posts = []
-    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    posts = record_posts(page)
     page.open(pair.receiver)
     expect(page.locator("#stuck")).to_contain_text("Cut off: 20 of 300 failed messages")
     expect(button(page, "Retry all failed messages")).to_be_in_viewport()
@@ -72,8 +77,7 @@ def test_double_click_on_an_action_that_asks_no_question_does_it_once(page, pair
     pair.write("eager")
     pair.await_rows("receiver", "inbox_messages WHERE state = 'failed'")
     pair.open_receiver()
-    posts = []
-    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    posts = record_posts(page)
     page.open(pair.receiver)
     button(page.locator("#stuck article"), "Retry").dblclick()
     expect(page.get_by_role("status")).to_contain_text("processed.")
