@@ -188,10 +188,12 @@ class Call:
 
     async def _why_late(self, task: asyncio.Task[Failure | None], seconds: float) -> Failure:
         """It is the code's own fault only if the database answers, and the call was not held up by a lock."""
+        error = await self._look_for_lock()
+        # Read after the look, during which the call may have given up on a lock.
         ended = task.result() if task.done() and not task.cancelled() else None
         if ended and ended.kind in ("outage", "contention"):
             return replace(ended, seconds=seconds)
-        if error := await self._look_for_lock():
+        if error:
             return Failure("outage", error)
         if self._was_blocked:
             return Failure("contention", TimeoutError(f"waits for locks made it take over {seconds:g} s"), seconds)
