@@ -14,8 +14,8 @@ from shared.topology import Service
 
 # A scrape must answer within a second, with or without the broker's figures. A busy process allows it more.
 BROKER_STATUS_SECONDS = 0.8
-# But no more than this, or Prometheus would give up on the whole scrape after its usual ten.
-BUSY_BROKER_STATUS_SECONDS = 5
+# But no more than this, since a console and its peers wait for the rest of the status meanwhile.
+BUSY_BROKER_STATUS_SECONDS = 2
 
 _STEPS = 40
 
@@ -27,7 +27,8 @@ class SubscriberQueue(BaseModel):
 
 class BrokerStatus(BaseModel):
     connected: bool = False
-    unknown: bool = Field(default=False, description="This replica was too busy to find out, so the broker may be up")
+    unknown: bool = Field(default=False, description="It neither answered nor refused in time, so it may be up")
+    too_busy: bool = Field(default=False, description="It is unknown because this replica was too busy to find out")
     blocked: bool | None = Field(default=None, description="Whether a memory or disk alarm stops all publishing")
     queued: int | None = None
     consumers: int | None = None
@@ -66,8 +67,9 @@ async def of_broker(runtime: Runtime, subscribers: Sequence[Service] = ()) -> Br
             if (await asyncio.wait([asking], timeout=BROKER_STATUS_SECONDS / _STEPS))[0]:
                 break
             if time.monotonic() > ends_at:
-                status.unknown = not status.connected
+                status.too_busy = not status.connected
                 break
+        status.unknown = not status.connected and not asking.done()
     finally:
         asking.cancel()
     return status

@@ -39,6 +39,9 @@ async def _read_database(runtime: Runtime) -> Readings:
         ("inbox_failed_messages", "Events that need an operator", inbox.failed),
         ("inbox_oldest_waiting_age_seconds", "Oldest waiting event", inbox.oldest_waiting_seconds),
         ("inbox_oldest_retrying_age_seconds", "Oldest retrying event", inbox.oldest_retrying_seconds),
+        ("jobs_running", "Jobs that a replica has in hand", jobs.running),
+        ("jobs_retrying", "Jobs that will run again", jobs.retrying),
+        ("jobs_oldest_retrying_age_seconds", "How long a job has kept retrying", jobs.oldest_retrying_age_seconds),
         ("jobs_failed", "Jobs that need an operator", jobs.failed),
         ("jobs_oldest_due_age_seconds", "How long a job has been due and has not started", jobs.oldest_due_seconds),
         ("outbox_cdc_lag_bytes", "Log that the CDC reader has yet to read", relay.lag_bytes),
@@ -51,7 +54,7 @@ async def _read_database(runtime: Runtime) -> Readings:
 
 
 async def _read_broker(runtime: Runtime) -> Readings:
-    if (broker := await of_broker(runtime)).unknown:
+    if (broker := await of_broker(runtime)).too_busy:
         return []
     return [
         ("broker_up", "Whether this scrape could reach the broker", broker.connected),

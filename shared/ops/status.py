@@ -49,13 +49,16 @@ WITH RECURSIVE first_jobs AS (
     ) AS next
 )
 """
-# A job whose lease has run out is due again.
+# A job whose lease has run out is due again. One that hangs in every attempt is mostly `running`, and has an age too.
 STUCK_JOBS = f"""{FIRST_JOBS}
-SELECT count(*) FILTER (WHERE state = 'failed') AS failed,
+SELECT count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'retrying') AS retrying,
+    count(*) FILTER (WHERE state = 'failed') AS failed,
+    now() - min(created_at) FILTER (WHERE state = 'retrying' OR state = 'running' AND attempts + setbacks > 0)
+        AS oldest_retrying_age_seconds,
     greatest(
         worker_now() - (SELECT min(run_at) FROM first_jobs), now() - min(leased_until) FILTER (WHERE state = 'running')
     ) AS oldest_due_seconds
-FROM worker_jobs WHERE state IN ('running', 'failed')
+FROM worker_jobs WHERE state IN ('running', 'retrying', 'failed')
 """
 _SCHEDULED = "SELECT count(*) AS scheduled FROM worker_jobs WHERE state IN ('scheduled', 'retrying')"
 
@@ -80,7 +83,10 @@ class InboxStatus(BaseModel):
 
 
 class StuckJobs(BaseModel):
+    running: int
+    retrying: int
     failed: int
+    oldest_retrying_age_seconds: float = Field(description="Of those that are retrying, or running after a failure")
     oldest_due_seconds: float = Field(description="How long a job has been due and has not started")
 
 
