@@ -1,4 +1,4 @@
-"""One service's handlers and jobs on its real database, with no process and no broker in between."""
+"""One service's routes, handlers and jobs on its real database, with no process and no broker in between."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,6 +8,7 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
+import httpx
 from fastapi import FastAPI
 from sqlmodel.ext.asyncio.session import AsyncSession
 
@@ -24,6 +25,7 @@ from shared.resources import RESOURCES
 from shared.runner.executor import Executor
 from shared.runtime.wiring import Wiring
 from shared.settings import Settings
+from shared.testing.client import InProcess
 from shared.testing.postgres import query
 from shared.topology import Service, listed_services
 
@@ -75,7 +77,7 @@ async def _run_what_is_due(executor: Executor[Any]) -> None:
 
 
 class Harness:
-    """Runs the service's own handlers, jobs and lifespan, with its own settings class and these `settings`.
+    """Runs the service's own routes, handlers, jobs and lifespan, with its own settings class and these `settings`.
 
     Given an `inbox` or a `worker`, it runs those alone. Handlers run one at a time, in order of delivery.
     """
@@ -105,11 +107,17 @@ class Harness:
         for database in (self.database, *self._handlers.call_databases, *self._jobs.call_databases):
             database.session_info[RESOURCES] = resources
             self._cleanup.push_async_callback(database.close)
-        self._runner.run(self._cleanup.enter_async_context(wiring.opened(app, resources)))
+        state = self._runner.run(self._cleanup.enter_async_context(wiring.opened(app, resources)))
+        self._service, self._routes = service, InProcess(app, state, self._runner)
+        self._runner.run(self._routes.open(service, loaded, self.database, self._cleanup))
 
     def close(self) -> None:
         self._runner.run(self._cleanup.aclose())
         self._runner.close()
+
+    def client(self, subject: str = "demo", scope: str | None = None) -> httpx.Client:
+        """Calls the routes with this token, which by default has every ordinary scope of the service."""
+        return self._routes.client(subject, self._service.local_scope if scope is None else scope)
 
     def deliver(self, *messages: bytes) -> None:
         """Hands the messages to the inbox as one batch. Pass one twice, or out of order, to see nothing change."""

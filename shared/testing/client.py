@@ -1,0 +1,65 @@
+"""Carries an httpx client's requests to an application in this process."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+import httpx
+import structlog
+from pydantic import SecretStr
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from shared.database import Database
+from shared.runtime.process import Runtime
+from shared.settings import Settings, TokenSettings
+from shared.testing.deployment import TOKEN_SECONDS
+from shared.topology import Service
+from shared.web.auth import Authenticator, issue_token
+from shared.web.visit import Capacity
+
+log = logging.getLogger(__name__)
+
+
+class InProcess(httpx.BaseTransport):
+    """Serves each request on `runner`, where the service's lifespan is open and has yielded `state`."""
+
+    def __init__(self, app: ASGIApp, state: Mapping[str, Any], runner: asyncio.Runner) -> None:
+        self._app, self._state, self._runner = app, dict(state), runner
+        self._tokens = TokenSettings.model_construct(jwt_secret=SecretStr(secrets.token_hex()))
+
+    async def open(self, service: Service, settings: Settings, database: Database, cleanup: AsyncExitStack) -> None:
+        """Adds what `create_app` gives to routes. No loop is started, so only the test runs handlers and jobs."""
+        logging_of_the_test = structlog.get_config()
+        runtime = Runtime(service, settings.model_copy(update={"relay_mode": "off"}), inbox=None)
+        structlog.configure(**logging_of_the_test)
+        for pool in (runtime.database, runtime.background, runtime.probes):
+            cleanup.push_async_callback(pool.close)
+        self._state |= {
+            "runtime": runtime,
+            "authenticator": Authenticator(self._tokens),
+            Capacity.KEY: Capacity(database, settings.database_pool_size),
+        }
+
+    def client(self, subject: str, scope: str) -> httpx.Client:
+        headers = {"Authorization": f"Bearer {issue_token(self._tokens, subject, scope, TOKEN_SECONDS)}"}
+        return httpx.Client(transport=self, base_url="http://testserver", headers=headers, trust_env=False)
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        async def exchange() -> httpx.Response:
+            request.read()
+            # A task of its own, so that no context variable is left for the next request.
+            answer = await asyncio.create_task(httpx.ASGITransport(self._serve).handle_async_request(request))
+            body = b"".join([chunk async for chunk in answer.aiter_raw()])
+            return httpx.Response(answer.status_code, headers=answer.headers, stream=httpx.ByteStream(body))
+
+        return self._runner.run(exchange())
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app({**scope, "state": dict(self._state)}, receive, send)
+        except Exception:
+            # As with a server, the caller has its 500 and the log has the cause.
+            log.exception("the route raised")
