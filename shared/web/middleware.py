@@ -37,7 +37,9 @@ class ServiceMiddleware:
                 settings = self._load_settings()
             except SettingsError as error:
                 await receive()
-                return await send({"type": "lifespan.startup.failed", "message": str(error)})
+                await send({"type": "lifespan.startup.failed", "message": str(error)})
+                # A test client would otherwise wait for ever. A server that has had the message prints no more.
+                raise
             origins = settings.cors_origins if isinstance(settings, Settings) else ()
             self._app = _with_cors(self._without_cors, origins) if origins else self._without_cors
         return await self._app(scope, receive, send)
