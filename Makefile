@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 COMPOSE ?= docker compose
 
-.PHONY: run compose test test-console test-removal lint lock
+.PHONY: run compose test test-console model lint lock
 
 run: .venv/installed
 	$(BIN)/orderflow up $(ARGS)
@@ -18,9 +18,19 @@ test: lint
 test-console: .venv/installed
 	$(BIN)/pytest -m console $(ARGS)
 
+# example
+.PHONY: test-image test-removal
+
+test-image: .venv/installed
+	$(BIN)/pytest -m image $(ARGS)
+
 # All of tests/shared once more, in a copy without the example.
 test-removal: .venv/installed
 	ALL_OF_CORE=1 $(BIN)/pytest tests/tools/test_forking.py -k without_the_example
+# /example
+
+model:
+	sh model/check.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check .

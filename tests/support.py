@@ -68,14 +68,19 @@ def copy_repository(target):
 
 @contextmanager
 def web_server(answer):
-    """Serves on loopback. `answer(headers, body)` returns the status and the body. `:path` is a header."""
+    """Serves on loopback. `answer(headers, body)` returns the status, the body and then any (name, value) headers.
+
+    `:method` and `:path` are among the request's headers.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.headers[":path"] = self.path
-            status, body = answer(self.headers, self.rfile.read(int(self.headers.get("content-length", 0))))
+            self.headers[":method"], self.headers[":path"] = self.command, self.path
+            status, body, *headers = answer(self.headers, self.rfile.read(int(self.headers.get("content-length", 0))))
             with suppress(ConnectionError):  # The caller may have been killed meanwhile.
-                self.send_response(status)
+                self.send_response_only(status)
+                for header in headers:
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(body)
 
@@ -86,7 +91,8 @@ def web_server(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # It looks for a shutdown at this interval, which is half a second by default.
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

@@ -1,8 +1,6 @@
 """Pages of another origin, /docs, and life under a proxy's prefix."""
 
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -23,29 +21,16 @@ def proxied(launch):
     process, port = launch("orderflow", "serve", "kiosk", "--root-path=effects/", "--keep-alive=1")
     process.wait_until("the port", lambda: listens(port))
 
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if not self.path.startswith("/effects/"):
-                return self.send_error(404)
-            url = f"http://127.0.0.1:{port}{self.path.removeprefix('/effects')}"
-            body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            got = httpx.request(self.command, url, headers=dict(self.headers), content=body, trust_env=False)
-            self.send_response_only(got.status_code)
-            for header in got.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            return self.wfile.write(got.content)
+    def pass_on(headers, body):
+        if not headers[":path"].startswith("/effects/"):
+            return 404, b""
+        url = f"http://127.0.0.1:{port}{headers[':path'].removeprefix('/effects')}"
+        sent = {name: value for name, value in headers.items() if not name.startswith(":")}
+        got = httpx.request(headers[":method"], url, headers=sent, content=body, trust_env=False)
+        return got.status_code, got.content, *got.headers.items()
 
-        def do_POST(self):
-            self.do_GET()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/effects", port
-        server.shutdown()
+    with web_server(pass_on) as proxy:
+        yield f"{proxy}/effects", port
 
 
 @pytest.fixture
