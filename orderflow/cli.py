@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from orderflow import developing, serving
-from orderflow.console import ServiceArgument, fail, of_the_example, out, valid_settings
+from orderflow.console import ServiceArgument, fail, of_the_example, out, progress, valid_settings
 from shared import PROJECT
 from shared.settings import DatabaseSettings, TokenSettings
 
@@ -39,23 +39,31 @@ def _options(
 @app.command()
 def migrate(service: ServiceArgument) -> None:
     """Bring a service's database to the newest schema. A newer one is left alone."""
+    import psycopg
     from alembic.util import CommandError
     from sqlalchemy.exc import DBAPIError
 
     from shared.migrations import schema
+    from shared.migrations.traffic import HeldUpTraffic
     from shared.refusals import Unavailable
     from shared.telemetry.errors import describe
 
     with valid_settings():
         url = DatabaseSettings.load(service).database_url.get_secret_value()
     try:
-        out.print(f"{service.name}: the schema is at revision {schema.migrate(service, url)}")
-    except DBAPIError as error:
+        revision = schema.migrate(service, url, report=lambda news: progress.print(f"{service.name}: {news}"))
+        out.print(f"{service.name}: the schema is at revision {revision}")
+    except HeldUpTraffic:
+        fail(
+            f"the next revision of {service.name} keeps other queries waiting while it works, so it was stopped."
+            " Write it in steps that do not (see docs/migrations.md), or stop the replicas and run it again."
+        )
+    except (DBAPIError, psycopg.Error) as error:
         fail(f"the database at {service.env_prefix}DATABASE_URL was not migrated. {describe(error)}")
     except Unavailable as error:
         fail(error.detail)
     except CommandError as error:
-        fail(f"the migrations of {service.name} must be one line of numbers, each used once. {error}")
+        fail(f"the migrations of {service.name} do not form a history. {error}")
 
 
 @app.command()

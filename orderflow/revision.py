@@ -46,11 +46,11 @@ def write(service: Service, message: str) -> None:
     with throwaway(broker=False) as servers:
         servers.postgres.ensure_database(service.name, owner=service.name)
         url = servers.database_url(service)
-        schema.migrate_shared(service, url)
-        with schema.transaction(service, url) as connection:
+        with schema.only_migration(service, url) as connection:
+            schema.upgrade(schema.SHARED, url, connection, out.print)
             not_its_own = set(inspect(connection).get_table_names())
         previous = _migrate(service, url, "the history")
-        with schema.transaction(service, url) as connection:
+        with schema.connect(url) as connection:
             operations = _operations(connection, not_its_own)
         if not operations:
             return out.print(f"The models of {service.name} agree with its history, so nothing was written.")
@@ -67,7 +67,6 @@ def write(service: Service, message: str) -> None:
 
 
 def _migrate(service: Service, url: str, what: str) -> str:
-    schema.newest.cache_clear()
     try:
         return schema.migrate(service, url)
     except Exception as error:

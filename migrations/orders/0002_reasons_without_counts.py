@@ -7,13 +7,12 @@ down_revision = "0001"
 
 COUNTS = r"' \(\d+ of \d+\)'"
 REMOVE_STORED_COUNTS = f"""
-    UPDATE orders SET reason = regexp_replace(reason, {COUNTS}, '', 'g') WHERE status = 'rejected' AND reason ~ {COUNTS}
+    UPDATE orders SET reason = regexp_replace(reason, {COUNTS}, '', 'g')
+    WHERE id = ANY(ARRAY(SELECT id FROM orders WHERE status = 'rejected' AND reason ~ {COUNTS} LIMIT 10000))
 """
 
 
 def upgrade() -> None:
-    # Before the trigger, whose creation holds up new orders until this migration commits.
-    op.execute(REMOVE_STORED_COUNTS)
     # Replicas of the previous release go on writing counts during a rolling upgrade.
     op.execute(f"""
         CREATE FUNCTION orders_remove_counts() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -24,5 +23,7 @@ def upgrade() -> None:
         CREATE TRIGGER orders_remove_counts BEFORE UPDATE OF reason ON orders
             FOR EACH ROW WHEN (NEW.reason ~ {COUNTS}) EXECUTE FUNCTION orders_remove_counts();
     """)
-    # For the orders that were rejected between the two statements above.
-    op.execute(REMOVE_STORED_COUNTS)
+    # The block commits first, because making the trigger holds up new orders until then.
+    with op.get_context().autocommit_block():
+        while op.get_bind().exec_driver_sql(REMOVE_STORED_COUNTS).rowcount:
+            pass

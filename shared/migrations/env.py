@@ -1,6 +1,7 @@
-"""Run by `shared.migrations.schema.migrate`, which owns the connection and its transaction."""
+"""Run by `shared.migrations.schema.migrate`, which owns the connection."""
 
 from alembic import context
 
-context.configure(**context.config.attributes)
+# A revision's locks are freed before the next one starts.
+context.configure(transaction_per_migration=True, **context.config.attributes)
 context.run_migrations()

@@ -1,69 +1,42 @@
-"""Alembic, with two histories in each database: that of `shared`, then the service's own.
-
-Revisions are numbered 0001, 0002 and so on.
-"""
+"""Checks and migrates a database. Each has two histories: that of `shared`, then the service's own."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from psycopg.errors import DeadlockDetected, LockNotAvailable
+from psycopg import sql
 from sqlalchemy import Connection, NullPool, create_engine, inspect
-from sqlalchemy.exc import DBAPIError
 
 from shared.database import Database
 from shared.database.engine import check_version, connection_string
+from shared.database.errors import is_contention
+from shared.migrations import traffic
+from shared.migrations.history import SHARED, History, history_of, is_behind, lineage
+from shared.migrations.progress import Progress
 from shared.refusals import Unavailable
 from shared.topology import Service
 
-# Every query queues behind a migration that waits for its table. Under PostgreSQL's deadlock_timeout of a second,
-# so that it is the migration that gives way and not a handler.
-MIGRATION_LOCK_WAIT_SECONDS = 0.5
-# How long it goes on trying: well past any transaction of a service's own.
-MIGRATION_PATIENCE_SECONDS = 120
+__all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "only_migration", "upgrade"]
+
+# How long it goes on trying for a lock: past a long report, or a vacuum.
+PATIENCE_SECONDS = 600
+# Between two tries, so that the queries that queued behind one have caught up before the next.
+PAUSE_SECONDS = 1
+# A revision that has held up traffic this often is slow by its nature, and not by bad luck.
+MAX_HOLD_UPS = 3
 
 _MIGRATION_LOCK = 0x6F72_6465_7266
 # Every history has a 0001, and every database an outbox. So a comment on Alembic's table names the owner.
 _OWNER = "obj_description(to_regclass('alembic_version'), 'pg_class')"
 
+Report = Callable[[str], object]
 
-class History(NamedTuple):
-    folder: str
-    version_table: str
-
-    def config(self) -> Config:
-        config = Config()
-        config.set_main_option("script_location", "shared:migrations")
-        config.set_main_option("path_separator", "newline")
-        config.set_main_option("version_locations", self.folder.replace("%", "%%"))
-        return config
-
-
-SHARED = History(str(files("shared") / "migrations/versions"), "shared_version")
-
-
-def history_of(service: Service) -> History:
-    return History(str(service.migrations or files("migrations") / service.name), "alembic_version")
-
-
-@cache
-def newest(history: History) -> str:
-    revision = ScriptDirectory.from_config(history.config()).get_current_head()
-    if revision is None:
-        raise LookupError(f"{history.folder} has no revision")
-    return revision
-
-
-def newest_revision(service: Service) -> str:
-    return newest(history_of(service))
+_read_once = cache(History.read)
 
 
 def _check_owner(service: Service, owner: str | None) -> None:
@@ -79,42 +52,77 @@ async def check(service: Service, database: Database) -> None:
     [(owner, *present)] = await database.query(f"SELECT {_OWNER}, {tables}")
     _check_owner(service, owner)
     for history, table in zip(histories, present, strict=True):
-        rows = await database.query(f"SELECT version_num FROM {table}") if table else ()
-        if not rows or rows[0][0] < newest(history):
+        if not table or is_behind(_read_once(history), *(await database.query(history.standing_sql))[0]):
             raise Unavailable("not-migrated", f"Run `orderflow migrate {service.name}`.")
 
 
-def migrate(service: Service, url: str) -> str:
-    """Upgrades each history in one transaction, leaves a newer schema alone, and returns the service's revision."""
-    migrate_shared(service, url)
-    with transaction(service, url) as connection:
-        revision = _upgrade(connection, history_of(service))
-        connection.exec_driver_sql(f"COMMENT ON TABLE alembic_version IS '{service.name}'")
-    return revision
-
-
-def migrate_shared(service: Service, url: str) -> None:
-    """Replicas may be at work on these tables, so this gives way to them and tries again."""
-    give_up_at = time.monotonic() + MIGRATION_PATIENCE_SECONDS
-    while True:
-        try:
-            with transaction(service, url) as connection:
-                if _current(connection, SHARED) < newest(SHARED):
-                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(MIGRATION_LOCK_WAIT_SECONDS * 1000)}")
-                    if inspect(connection).has_table("outbox_messages"):
-                        # In the order in which a consumer takes them, or a busy one would win every time.
-                        connection.exec_driver_sql("LOCK inbox_positions, inbox_messages, outbox_messages")
-                    _upgrade(connection, SHARED)
-            return
-        except DBAPIError as error:
-            if not isinstance(error.orig, LockNotAvailable | DeadlockDetected) or time.monotonic() > give_up_at:
-                raise
-        time.sleep(MIGRATION_LOCK_WAIT_SECONDS)
+def migrate(service: Service, url: str, report: Report = lambda _: None) -> str:
+    """Upgrades both histories, leaves a newer schema alone, and returns the service's revision."""
+    own = history_of(service)
+    with only_migration(service, url) as lookout:
+        for history in (SHARED, own):
+            upgrade(history, url, lookout, report)
+        lookout.exec_driver_sql(f"COMMENT ON TABLE alembic_version IS '{service.name}'")
+        return ", ".join(lookout.exec_driver_sql(own.standing_sql).scalar_one())
 
 
 @contextmanager
-def transaction(service: Service, url: str) -> Iterator[Connection]:
-    """The only migration at work on the database, which is this service's or nobody's."""
+def only_migration(service: Service, url: str) -> Iterator[Connection]:
+    """Keeps other migrations off the database, which is this service's or nobody's."""
+    with connect(url) as connection:
+        # A transaction's lock, not a session's, so that it also holds behind PgBouncer. It is asked for again and
+        # again, because a statement that waited for it would hold up the index that its holder is building.
+        while not connection.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})").scalar():
+            connection.rollback()
+            time.sleep(traffic.LOOK_EVERY_SECONDS)
+        _check_owner(service, connection.exec_driver_sql(f"SELECT {_OWNER}").scalar())
+        yield connection
+        connection.commit()
+
+
+def upgrade(history: History, url: str, lookout: Connection, report: Report) -> None:
+    """Replicas may be at work on the tables, so this gives way to them and tries again."""
+    scripts = history.read()
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    hold_ups, has_reported = 0, False
+    while True:
+        try:
+            with traffic.watched(lookout), connect(url) as connection:
+                return _try_upgrade(history, scripts, connection)
+        except traffic.HeldUpTraffic:
+            if (hold_ups := hold_ups + 1) == MAX_HOLD_UPS:
+                raise
+            report("A revision kept queries waiting, and was stopped. Trying again.")
+        except Exception as error:
+            if not is_contention(error) or time.monotonic() > give_up_at:
+                raise
+            if not has_reported:
+                report(f"Another transaction holds a lock that it needs. Trying for {PATIENCE_SECONDS // 60} minutes.")
+            has_reported = True
+        time.sleep(PAUSE_SECONDS)
+
+
+def _try_upgrade(history: History, scripts: ScriptDirectory, connection: Connection) -> None:
+    table = history.version_table
+    is_new = not inspect(connection).has_table(table)
+    if not is_new and not is_behind(scripts, *connection.exec_driver_sql(history.standing_sql).one()):
+        return
+    # Alembic begins and commits the transactions only if it finds none open.
+    connection.rollback()
+    progress = Progress(connection, f"{table}_progress")
+
+    def end_revision(heads: set[str], **_: object) -> None:
+        applied = sql.quote(" ".join(sorted(lineage(scripts, heads))))
+        connection.exec_driver_sql(f"COMMENT ON COLUMN {table}.version_num IS {applied}")
+        progress.end_revision()
+
+    config = history.config()
+    config.attributes.update(version_table=table, connection=connection, on_version_apply=end_revision)
+    command.upgrade(config, "heads")
+    progress.end_history()
+
+
+def connect(url: str) -> Connection:
     engine = create_engine(
         "postgresql+psycopg://",
         creator=lambda: _connect(url),
@@ -123,11 +131,7 @@ def transaction(service: Service, url: str) -> Iterator[Connection]:
         # Whatever the server's default: one that has waited for the lock must see what its holder committed.
         isolation_level="READ COMMITTED",
     )
-    with engine.begin() as connection:
-        # A transaction's lock, not a session's, so that racing migrations also queue behind PgBouncer.
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-        _check_owner(service, connection.exec_driver_sql(f"SELECT {_OWNER}").scalar())
-        yield connection
+    return engine.connect()
 
 
 def _connect(url: str) -> psycopg.Connection[Any]:
@@ -138,17 +142,3 @@ def _connect(url: str) -> psycopg.Connection[Any]:
         connection.close()
         raise
     return connection
-
-
-def _current(connection: Connection, history: History) -> str:
-    context = MigrationContext.configure(connection, opts={"version_table": history.version_table})
-    return context.get_current_revision() or ""
-
-
-def _upgrade(connection: Connection, history: History) -> str:
-    current = _current(connection, history)
-    if current < newest(history):
-        config = history.config()
-        config.attributes.update(version_table=history.version_table, connection=connection)
-        command.upgrade(config, "head")
-    return max(current, newest(history))

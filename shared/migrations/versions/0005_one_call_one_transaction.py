@@ -7,10 +7,11 @@ down_revision = "0004"
 
 
 def upgrade() -> None:
+    # Each commits by itself, so that no table stays locked while another is waited for or searched.
+    with op.get_context().autocommit_block():
+        op.execute("ALTER TABLE inbox_messages ADD lease_token uuid, ADD setbacks integer NOT NULL DEFAULT 0")
+        op.execute("ALTER TABLE worker_jobs ADD setbacks integer NOT NULL DEFAULT 0")
     op.execute("""
-        ALTER TABLE inbox_messages ADD lease_token uuid, ADD setbacks integer NOT NULL DEFAULT 0;
-        ALTER TABLE worker_jobs ADD setbacks integer NOT NULL DEFAULT 0;
-
         -- A replay by format 1 was for all subscribers, but left the queues of the replay before it in the row.
         UPDATE outbox_messages SET replay_to = NULL
         WHERE state IN ('pending', 'failed') AND replay_to IS NOT NULL AND replay_to_number IS DISTINCT FROM replays;

@@ -13,7 +13,8 @@ from shared.testing.waiting import until
 from tests.shared.lab import SENDER
 from tests.support import insert_event, orderflow, run
 
-NEWEST = [(schema.newest(schema.SHARED),)]
+NEWEST = [(schema.SHARED.read().get_current_head(),)]
+CONNECTED = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'sender'"
 WAITING = "SELECT pid FROM pg_locks WHERE NOT granted AND locktype = %s"
 
 
@@ -51,9 +52,9 @@ def test_racing_migrations_all_succeed(url, tmp_path):
     query(url, "ALTER DATABASE sender SET default_transaction_isolation = 'repeatable read'")
     env = {"SENDER_DATABASE_URL": url}
     with ThreadPoolExecutor() as pool:
-        with schema.transaction(SENDER, url):
+        with schema.only_migration(SENDER, url):
             racers = [pool.submit(orderflow, "migrate", "sender", cwd=tmp_path, env=env) for _ in range(2)]
-            until("both to be at the start", lambda: len(query(url, WAITING, "advisory")) == 2)
+            until("both to be at the start", lambda: query(url, CONNECTED) == [(4,)])
         assert [(each.result().returncode, each.result().stderr) for each in racers] == [(0, "")] * 2
     assert query(url, "SELECT * FROM shared_version") == NEWEST
 
@@ -78,13 +79,13 @@ def test_service_is_ready_when_both_histories_are_its_own_or_newer(deployment, u
     schema.migrate(SENDER, url)
     until("it to be ready", lambda: sender.answers("/readyz"))
     for table in ("shared_version", "alembic_version"):
-        query(url, f"UPDATE {table} SET version_num = '0000'")
+        query(url, f"DELETE FROM {table}")
         until(
             f"{table} to be missed", lambda: sender.http.get("/readyz").json().get("type") == "/problems/not-migrated"
         )
-        query(url, f"UPDATE {table} SET version_num = '9999'")
+        query(url, f"INSERT INTO {table} VALUES ('0000aa')")
         until("it to be ready", lambda: sender.answers("/readyz"))
-    assert schema.migrate(SENDER, url) == "9999"
+    assert schema.migrate(SENDER, url) == "0000aa"
 
 
 def test_another_services_database_is_refused(deployment):

@@ -1,0 +1,75 @@
+"""An Alembic history, and where a database stands in it. A revision's id says nothing about its place."""
+
+import warnings
+from collections.abc import Collection
+from importlib.resources import files
+from typing import NamedTuple
+
+from alembic.config import Config
+from alembic.script import ScriptDirectory
+from alembic.util import CommandError
+
+from shared.refusals import Unavailable
+from shared.topology import Service
+
+
+class History(NamedTuple):
+    folder: str
+    version_table: str
+
+    def config(self) -> Config:
+        config = Config()
+        config.set_main_option("script_location", "shared:migrations")
+        config.set_main_option("path_separator", "newline")
+        config.set_main_option("version_locations", self.folder.replace("%", "%%"))
+        return config
+
+    def read(self) -> ScriptDirectory:
+        scripts = ScriptDirectory.from_config(self.config())
+        with warnings.catch_warnings():
+            # Of an id that is used twice Alembic only warns, and then leaves one of the two files out.
+            warnings.filterwarnings("error", "Revision ")
+            try:
+                heads = scripts.get_heads()
+            except UserWarning as warning:
+                raise CommandError(str(warning)) from None
+        if not heads:
+            raise CommandError(f"{self.folder} has no revision")
+        return scripts
+
+    @property
+    def standing_sql(self) -> str:
+        """Reads the last two arguments of `is_behind`."""
+        table = self.version_table
+        return f"SELECT ARRAY(SELECT version_num FROM {table} ORDER BY 1), col_description('{table}'::regclass, 1)"
+
+
+SHARED = History(str(files("shared") / "migrations/versions"), "shared_version")
+
+
+def history_of(service: Service) -> History:
+    return History(str(service.migrations or files("migrations") / service.name), "alembic_version")
+
+
+def lineage(scripts: ScriptDirectory, revisions: Collection[str]) -> set[str]:
+    """These revisions and all before them."""
+    return {script.revision for script in scripts.iterate_revisions(tuple(revisions), "base")}
+
+
+def is_behind(scripts: ScriptDirectory, current: Collection[str], noted_lineage: str | None) -> bool:
+    """Whether a database at the `current` revisions lacks any of `scripts`.
+
+    A revision that is not among them comes from another release. Its lineage, which `migrate` notes in a comment on
+    the version table's column, tells whether that release is a later one or went another way.
+    """
+    known = {script.revision for script in scripts.walk_revisions()}
+    if not (unknown := set(current) - known):
+        return not current or lineage(scripts, current) != known
+    applied = set((noted_lineage or "").split())
+    if unknown <= applied and (lacking := set(scripts.get_heads()) - applied):
+        detail = (
+            f"The database has revision {min(unknown)}, which this release lacks, but not {min(lacking)}."
+            f" Put the file of {min(unknown)} back into the history."
+        )
+        raise Unavailable("not-migrated", detail)
+    return False
