@@ -22,6 +22,10 @@ _STAGE = "staging.stage"
 _HAS_COMMITTED = "staging.has_committed"
 
 
+class CannotStore(ValueError):
+    """`outbox.add` or `jobs.add` was given something that could not be handled as it was meant."""
+
+
 class Kind(NamedTuple):
     # Writes the rows, with whatever driver the connection has.
     store: Callable[[Connection, list[Row]], None]

@@ -1,6 +1,7 @@
 """The CloudEvents envelope that carries an event's payload."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from shared.events.payloads import with_exact_numbers
+from shared.origin import MAX_BAGGAGE_LENGTH, Origin, decode_baggage
 from shared.values import Name, Text
 
 CONTENT_TYPE = "application/cloudevents+json"
@@ -27,9 +29,11 @@ MAX_EVENT_BYTES = 1024 * 1024
 MAX_BATCH_BYTES = 2 * MAX_EVENT_BYTES
 
 
-def log_fields(event_id: str, event_type: str, subject: str | None, traceparent: str | None) -> dict[str, object]:
+def log_fields(
+    event_id: str, event_type: str, subject: str | None, traceparent: str | None, origin: Mapping[str, object]
+) -> dict[str, object]:
     """How every log line names an event, so that one search finds all its steps."""
-    return {"event_id": event_id, "type": event_type, "subject": subject, "traceparent": traceparent}
+    return {"event_id": event_id, "type": event_type, "subject": subject, "traceparent": traceparent, **origin}
 
 
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -60,8 +64,22 @@ class Envelope(BaseModel):
     aggregateafter: Annotated[Json[list[tuple[str, _Sequence, AwareDatetime]]] | None, WrapValidator(_or_none)] = None
     time: Annotated[datetime | None, WrapValidator(_or_none)] = None
     traceparent: Annotated[str | None, WrapValidator(_or_none)] = None
+    # Its origin, which is checked when it is read.
+    authid: Any = None
+    correlationid: Any = None
+    causationid: Any = None
+    baggage: Any = None
     data: Any = None
     data_base64: Annotated[Base64Str | None, WrapValidator(_or_none)] = None
+
+    @property
+    def origin(self) -> Origin:
+        """As the event has carried it: the `causation_id` is that of the event or job that added this one."""
+        ids = {"actor": self.authid, "correlation_id": self.correlationid, "causation_id": self.causationid}
+        origin = Origin.from_stored(ids)
+        if isinstance(self.baggage, str) and len(self.baggage) <= MAX_BAGGAGE_LENGTH:
+            origin.baggage = decode_baggage(self.baggage)
+        return origin
 
     @classmethod
     def parse(cls, text: str) -> Self:

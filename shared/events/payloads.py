@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from shared.database import as_json
+from shared.database.staging import CannotStore
 from shared.telemetry.errors import describe
 
 M = TypeVar("M", bound=BaseModel)
@@ -15,10 +16,6 @@ M = TypeVar("M", bound=BaseModel)
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789.", b"0" * 10)
 # As the published schema has it; then without computed fields; then for aliases that only serve one direction.
 _WAYS_TO_WRITE = ((True, False), (True, True), (False, True))
-
-
-class CannotStore(ValueError):
-    """`outbox.add` or `jobs.add` was given something that could not be handled as it was meant."""
 
 
 def dump(payload: BaseModel) -> Any:

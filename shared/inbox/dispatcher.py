@@ -61,6 +61,7 @@ class InboxDispatcher(Executor[ClaimedMessage]):
     """
 
     table, noun, failures = claims.MESSAGES, "event", metrics.HANDLER_FAILURES
+    kind = "inbox"
 
     def __init__(self, service: Service, inbox: Inbox, settings: Settings, database: Database, places: int) -> None:
         super().__init__(database)
@@ -81,6 +82,7 @@ class InboxDispatcher(Executor[ClaimedMessage]):
             for registration in inbox.registrations
         }
         self._service, self._inbox, self._places = service, inbox, places
+        self.versions = {name: "" for each in inbox.registrations for name in each.contracts}
         self._subscription = Subscription(service)
         self._claiming = asyncio.Lock()
         self._is_stopping = False
@@ -256,7 +258,7 @@ def _size_of(claimed: Sequence[MessageClaim]) -> int:
 
 def _fields(message: Message) -> dict[str, object]:
     about = message.envelope
-    return log_fields(about.id, about.type, about.subject, about.traceparent)
+    return log_fields(about.id, about.type, about.subject, about.traceparent, about.origin.fields())
 
 
 def _report_stored(unclaimed: list[Message], duplicates: list[Message]) -> None:

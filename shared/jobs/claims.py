@@ -15,7 +15,10 @@ _TICK_NAMESPACE = UUID(int=0)
 JOBS = Table(
     name="worker_jobs",
     lease_end="leased_until",
-    reschedule="run_at = worker_now() + make_interval(secs => new.pause)",
+    reschedule="""
+        run_at = worker_now() + make_interval(secs => new.pause),
+        retrying_since = coalesce(retrying_since, CASE WHEN new.state = 'retrying' THEN now() END)
+    """,
     finish="""
         UPDATE worker_jobs
         SET state = 'done', finished_at = now(), lease_token = NULL, open_runs = 0, setbacks = 0, last_error = NULL

@@ -34,12 +34,14 @@ class JobDispatcher(Executor[ClaimedJob]):
     """Each type has its own places and its own connections, so none delays another."""
 
     table, noun, failures = claims.JOBS, "job", metrics.JOB_FAILURES
+    kind = "jobs"
     # A job that is cancelled while it waits for a place should not start, as it may call the outside.
     trusted_seconds = 2 * PORTION_SECONDS
 
     def __init__(self, worker: Worker, url: str, database: Database) -> None:
         super().__init__(database)
         self._types = worker.types
+        self.versions = dict.fromkeys(worker.types, "")
         self._schedules = {name: each.schedule for name, each in worker.types.items() if each.schedule}
         self._work = {name: _work_type(each, url) for name, each in worker.types.items()}
         # The types that had no room at the last look for abandoned jobs.

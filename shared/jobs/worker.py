@@ -39,6 +39,7 @@ class JobType:
     attempts: int
     concurrency: int
     schedule: Schedule | None = None
+    contract: type[Job] | None = None
 
 
 class Worker:
@@ -64,7 +65,7 @@ class Worker:
                     raise CannotHandle(f"the data breaks the contract of {contract.type}: {describe(error)}") from error
                 await function(session, job)
 
-            self._register(JobType(contract.type, call, seconds, attempts, concurrency))
+            self._register(JobType(contract.type, call, seconds, attempts, concurrency, contract=contract))
             return function
 
         return register

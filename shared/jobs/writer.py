@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 
 from shared.database import as_json, staging
 from shared.database.sql import connection_of
+from shared.database.staging import CannotStore
 from shared.events import payloads
-from shared.events.payloads import CannotStore
 from shared.ids import new_id
 from shared.telemetry import tracing
 

@@ -25,6 +25,7 @@ class Claimed(NamedTuple):
     lane: str
     taken_over: bool
     replay_to: list[str] | None = None
+    origin: object = None
 
 
 # Where a row is found by its id, these statements test the timestamps rather than `state`. Otherwise a
@@ -54,7 +55,8 @@ UPDATE outbox_messages
 SET lease_token = %(token)s, available_at = now() + make_interval(secs => %(lease)s)
 WHERE id = ANY (ARRAY (SELECT id FROM fitting))
 RETURNING id::text, type, subject, sequence, CASE WHEN payload_bytes <= %(max_event)s THEN payload::text END,
-    payload_bytes, traceparent, created_at, replays, lane, id IN (SELECT id FROM free WHERE taken_over), replay_to
+    payload_bytes, traceparent, created_at, replays, lane, id IN (SELECT id FROM free WHERE taken_over),
+    replay_to, origin
 """
 
 # No lease token here: a confirm is true whoever holds the lease now. Demanding the token would make two

@@ -37,6 +37,7 @@ class OutboxMessage(SQLModel, table=True):
     sequence: int | None = column(BigInteger, nullable=True)
     payload: Any = column(JSONB)
     traceparent: str | None = column(Text, nullable=True)
+    origin: Any = column(JSONB, nullable=True)
     created_at: datetime = moment(default_sql="clock_timestamp()")
 
     # No relay may claim the row before this: it is the end of a lease, or of a back-off.

@@ -14,6 +14,7 @@ from shared.broker.publishing import Outgoing, publish
 from shared.database import Database
 from shared.events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
 from shared.ids import new_id
+from shared.origin import Origin
 from shared.outbox import claims, predecessors, wire
 from shared.outbox.backlog import Backlog
 from shared.outbox.claims import Claimed
@@ -172,4 +173,10 @@ def _report_published(rows: list[Claimed]) -> None:
     for row in rows:
         if not row.replays:
             metrics.PUBLISH_DELAY.observe(max(0, (moment - row.created_at).total_seconds()))
-    log.info("event published", for_each=[log_fields(row.id, row.type, row.subject, row.traceparent) for row in rows])
+    log.info(
+        "event published",
+        for_each=[
+            log_fields(row.id, row.type, row.subject, row.traceparent, Origin.from_stored(row.origin).fields())
+            for row in rows
+        ],
+    )

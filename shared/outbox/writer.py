@@ -10,10 +10,11 @@ from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
 
 from shared.database import as_json, staging
+from shared.database.staging import CannotStore
 from shared.events import Event, payloads
 from shared.events.envelope import log_fields
-from shared.events.payloads import CannotStore
 from shared.ids import new_id
+from shared.origin import Origin, inherited
 from shared.telemetry import tracing
 from shared.topology import EXCHANGE
 from shared.values import Name
@@ -26,11 +27,11 @@ ON_COMMIT = "outbox.on_commit"
 # A sequence that retention has removed becomes 0, which the table refuses just like one that it still holds.
 # PostgreSQL logs the row that it refuses, so that row is given no payload.
 _INSERT = text("""
-INSERT INTO outbox_messages (id, type, subject, sequence, payload, traceparent)
+INSERT INTO outbox_messages (id, type, subject, sequence, payload, traceparent, origin)
 SELECT id, type, subject, CASE WHEN is_used THEN 0 ELSE sequence END,
-    CASE WHEN is_used OR payload IS NULL THEN 'null' ELSE payload END, traceparent
+    CASE WHEN is_used OR payload IS NULL THEN 'null' ELSE payload END, traceparent, origin
 FROM jsonb_to_recordset(CAST(:rows AS text)::jsonb)
-    AS event (id uuid, type text, subject text, sequence bigint, payload jsonb, traceparent text),
+    AS event (id uuid, type text, subject text, sequence bigint, payload jsonb, traceparent text, origin jsonb),
 LATERAL (SELECT event.sequence <= max(sequence) AS is_used FROM outbox_positions WHERE subject = event.subject) AS known
 """)
 _SEQUENCE_RULES = ('"outbox_by_subject"', '"outbox_sequence_starts_at_one"')
@@ -47,21 +48,31 @@ class Aggregate(Protocol):
     def subject(self) -> str: ...
 
 
-def add(session: staging.AnySession, aggregate: Aggregate, event: Event, *, traceparent: str | None = None) -> None:
+def add(
+    session: staging.AnySession,
+    aggregate: Aggregate,
+    event: Event,
+    *,
+    traceparent: str | None = None,
+    origin: Origin | None = None,
+) -> None:
     """Stores the event if, and only if, the session's transaction commits. What cannot be stored raises.
 
-    The event joins the current trace, or that of `traceparent` in a handler that works on a batch.
+    The event joins the current trace, and takes the session's origin. Code that works on a list can give the
+    `traceparent` and the `origin` of one member.
     """
     if staging.has_just_committed(session):
         raise RuntimeError("an event needs the transaction that makes the change, and this session has committed it")
     # A column's default is applied only when its row is inserted.
     event_id, count = str(new_id()), aggregate.event_count or 0
+    subject, payload = _subject_of(aggregate), payloads.dump(event)
     row = {
         "id": event_id,
         "type": event.type,
-        "subject": _subject_of(aggregate),
+        "subject": subject,
         "sequence": count + 1,
-        "payload": payloads.dump(event),
+        "payload": payload,
+        "origin": (origin or inherited(session, payload, subject)).to_store(),
     }
     span = tracing.start("create", EXCHANGE, event_id, event.type, traceparent)
     span.end()
@@ -93,7 +104,9 @@ def _announce(session_info: dict[str, Any], rows: list[staging.Row]) -> None:
         wake_relay([row["subject"] for row in rows])
     log.info(
         "event committed",
-        for_each=[log_fields(row["id"], row["type"], row["subject"], row["traceparent"]) for row in rows],
+        for_each=[
+            log_fields(row["id"], row["type"], row["subject"], row["traceparent"], row["origin"]) for row in rows
+        ],
     )
 
 

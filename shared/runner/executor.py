@@ -22,7 +22,7 @@ from prometheus_client import Counter
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.database import Database
-from shared.runner import claims
+from shared.runner import claims, work_types
 from shared.runner.call import Call, CallDatabase
 from shared.runner.claims import LEASE_SECONDS, Claim, Outcome, Record, Table
 from shared.runner.places import SLOW_SECONDS, Places, never
@@ -80,6 +80,8 @@ class Executor(ABC, Generic[T]):
     """A subclass says how its rows are claimed, and passes them to `start`. The rest is the same for all work."""
 
     table: ClassVar[Table]
+    kind: ClassVar[work_types.Kind]
+    versions: dict[str, str]
     # What the log calls one piece of this work, and the counter of the attempts that it uses.
     noun: ClassVar[str]
     failures: ClassVar[Counter]
@@ -124,6 +126,9 @@ class Executor(ABC, Generic[T]):
 
     # The loop.
 
+    async def compare_types(self) -> None:
+        await work_types.report(self._database, self.kind, self.versions)
+
     async def run(self, stop: asyncio.Event) -> None:
         """Calls that are under way outlast an error here. On `stop` they get a moment, and are then handed back."""
         try:
@@ -133,6 +138,7 @@ class Executor(ABC, Generic[T]):
                     self._last_seen_running = time.monotonic()
                     if time.monotonic() >= self._next_upkeep:
                         self._next_upkeep = time.monotonic() + UPKEEP_SECONDS
+                        await self.compare_types()
                         await self.keep_up()
                     if self._suspect_has_ended:
                         self._suspect_has_ended = False

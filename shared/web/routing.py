@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from shared.origin import origin
 from shared.refusals import Forbidden, Invalid, Refusal, UnsupportedMediaType
 from shared.runtime.process import Runtime
 from shared.web import problems
@@ -76,6 +77,7 @@ class _Route(APIRoute):
                 state["caller"] = await state["authenticator"].caller(request.headers.get("authorization", ""))
                 if state["caller"].scopes.isdisjoint(scopes):
                     raise Forbidden(f"The token needs the scope {' or '.join(scopes)}.")
+                origin(visit.session).actor = state["caller"].subject
             has_json = request.method != "GET" and await request.body() and only_json
             if has_json:
                 request.require_json()

@@ -1,0 +1,35 @@
+"""The types that replicas handle, the limits on jobs, their progress, and where work comes from."""
+
+from alembic import op
+
+revision = "0006"
+down_revision = "0005"
+
+
+def upgrade() -> None:
+    op.execute("""
+        CREATE TABLE work_types (
+            kind text,
+            type text COLLATE "C",
+            version text NOT NULL,
+            seen_at timestamptz NOT NULL DEFAULT now(),
+            changed_at timestamptz,
+            paused_at timestamptz,
+            paused_by text,
+            held_until timestamptz,
+            PRIMARY KEY (kind, type)
+        );
+        CREATE TABLE worker_limits (
+            type text COLLATE "C",
+            per_value text COLLATE "C",
+            claims bigint NOT NULL DEFAULT 1,
+            next_start_at timestamptz NOT NULL,
+            PRIMARY KEY (type, per_value)
+        ) WITH (fillfactor = 50);
+        ALTER TABLE outbox_messages ADD origin jsonb;
+        ALTER TABLE worker_jobs ADD origin jsonb, ADD subject text COLLATE "C", ADD progress jsonb,
+            ADD per_value text COLLATE "C" NOT NULL DEFAULT '', ADD retrying_since timestamptz;
+        CREATE INDEX worker_jobs_by_subject ON worker_jobs (subject) WHERE subject IS NOT NULL;
+        CREATE INDEX worker_jobs_waiting ON worker_jobs (type, per_value, state, run_at)
+            WHERE finished_at IS NULL AND state <> 'running';
+    """)

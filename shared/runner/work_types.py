@@ -1,0 +1,123 @@
+"""What the replicas of a service tell each other about each type of event and job.
+
+Every executor reports the types that it handles. So each knows what is paused, and what another release handles.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from sqlalchemy import Text
+from sqlmodel import SQLModel
+
+from shared.columns import BYTEWISE_TEXT, column, moment
+from shared.database import Database, as_json
+from shared.refusals import NotFound
+
+Kind = Literal["inbox", "jobs"]
+
+# A type counts as handled for this long after its last report, which lets its only replica restart.
+LIVE_SECONDS = 60
+# A row is written again after this long, however often replicas report.
+WRITE_SECONDS = 10
+
+# Every executor also reports the empty type, even if it has no other. That row says when any replica last reported.
+# If none has for a while, as in an outage, the types that were live before it get their time anew.
+_REPORT = """
+WITH wanted AS (
+    SELECT key AS type, value AS version FROM json_each_text(%(versions)s::json)
+    UNION ALL
+    SELECT known.type, known.version FROM work_types AS known JOIN work_types AS anyone USING (kind)
+    WHERE kind = %(kind)s AND anyone.type = '' AND anyone.seen_at < now() - make_interval(secs => %(live)s / 2)
+      AND known.seen_at > anyone.seen_at - make_interval(secs => %(live)s) AND NOT %(versions)s::jsonb ? known.type
+)
+INSERT INTO work_types AS known (kind, type, version)
+SELECT %(kind)s, type, version FROM wanted
+WHERE NOT EXISTS (
+    SELECT FROM work_types WHERE kind = %(kind)s AND type = wanted.type AND version = wanted.version
+      AND seen_at BETWEEN now() - make_interval(secs => %(write)s) AND now())
+-- In one order, so that two replicas can never wait on each other.
+ORDER BY type
+ON CONFLICT (kind, type) DO UPDATE SET seen_at = now(), version = excluded.version,
+    changed_at = CASE WHEN known.version = excluded.version THEN known.changed_at ELSE now() END
+"""
+
+_LIST = """
+SELECT type, seen_at > now() - make_interval(secs => %(live)s),
+    coalesce(changed_at > now() - make_interval(secs => %(live)s), false),
+    paused_at, paused_by, CASE WHEN held_until > worker_now() THEN held_until END
+FROM work_types WHERE kind = %(kind)s AND type <> '' ORDER BY type
+"""
+
+_PAUSE = """
+UPDATE work_types SET paused_at = coalesce(paused_at, now()), paused_by = coalesce(paused_by, %(by)s)
+WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
+"""
+_RESUME = """
+UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = NULL
+WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
+"""
+_HOLD = """
+UPDATE work_types SET held_until = greatest(held_until, worker_now() + make_interval(secs => %(seconds)s))
+WHERE kind = %(kind)s AND type = %(type)s
+"""
+
+
+class StoredWorkType(SQLModel, table=True):
+    """A type of event or job that some replica handles, or once did."""
+
+    __tablename__ = "work_types"
+
+    # "inbox" or "jobs".
+    kind: str = column(Text, primary_key=True)
+    type: str = column(BYTEWISE_TEXT, primary_key=True)
+    # A hash of the payload's schema, or a schedule's line, as the last replica to report has it.
+    version: str = column(Text)
+    seen_at: datetime = moment(default_sql="now()")
+    # Two releases with different versions overwrite each other's all the time, so this stays recent while both live.
+    changed_at: datetime | None = moment(nullable=True)
+    paused_at: datetime | None = moment(nullable=True)
+    paused_by: str | None = column(Text, nullable=True)
+    # From `RetryLater(hold_type=True)`.
+    held_until: datetime | None = moment(nullable=True)
+
+
+class Listed(NamedTuple):
+    type: str
+    # Whether some replica handles it.
+    is_live: bool
+    # Whether live replicas differ in its payload or its schedule, as during a rollout.
+    has_two_versions: bool
+    paused_at: datetime | None
+    paused_by: str | None
+    held_until: datetime | None
+
+
+async def report(database: Database, kind: Kind, versions: Mapping[str, str]) -> None:
+    rows = as_json({**versions, "": ""})
+    await database.query(_REPORT, kind=kind, versions=rows, live=LIVE_SECONDS, write=WRITE_SECONDS)
+
+
+async def listed(database: Database, kind: Kind) -> list[Listed]:
+    return [Listed._make(row) for row in await database.query(_LIST, kind=kind, live=LIVE_SECONDS)]
+
+
+async def pause(database: Database, kind: Kind, type: str, by: str) -> None:
+    """Nothing of the type starts until it is resumed. Calls that are under way go on to their end or checkpoint."""
+    if not await database.query(_PAUSE, kind=kind, type=type, by=by):
+        raise _unknown_type()
+
+
+async def resume(database: Database, kind: Kind, type: str) -> None:
+    """Ends a hold as well."""
+    if not await database.query(_RESUME, kind=kind, type=type):
+        raise _unknown_type()
+
+
+async def hold(database: Database, kind: Kind, type: str, seconds: float) -> None:
+    """A pause that ends by itself."""
+    await database.query(_HOLD, kind=kind, type=type, seconds=seconds)
+
+
+def _unknown_type() -> NotFound:
+    return NotFound("No replica of this service has handled such a type. Give it in full, with its version.")
