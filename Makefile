@@ -11,9 +11,9 @@ compose:
 	sh deploy/compose/secrets.sh
 	$(COMPOSE) up --build $(ARGS)
 
-# Each worker has its own PostgreSQL and RabbitMQ.
+# Each worker has its own PostgreSQL and RabbitMQ. Many tests wait for a lease or a time-out, so three suit two cores.
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
 
 test-console: .venv/installed
 	$(BIN)/pytest -m console $(ARGS)

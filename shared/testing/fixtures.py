@@ -22,7 +22,8 @@ def pytest_configure() -> None:
 
 @pytest.fixture(scope="session")
 def _local_servers() -> Iterator[Servers]:
-    with throwaway(broker=False) as started:
+    # Tests kill processes, never the machine, so a commit is just as safe before it has reached the disk.
+    with throwaway(broker=False, fsync=False) as started:
         yield started
 
 

@@ -1,4 +1,4 @@
-"""A private PostgreSQL with its durability settings untouched."""
+"""A private PostgreSQL, which by default is as durable as any other."""
 
 import os
 import shutil
@@ -72,6 +72,8 @@ class Postgres:
         shutil.rmtree(draft, ignore_errors=True)
         password_file.write_text(self.password)
         options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C"]
+        if self.settings.get("fsync") == "off":
+            options.append("--no-sync")
         run(unprivileged([self._program("initdb"), *options, f"--pwfile={password_file}", draft]), self._env)
         password_file.unlink()
         draft.rename(self.data)

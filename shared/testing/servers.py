@@ -82,13 +82,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def running(folder: Path, *, durable: bool = True, broker: bool = True) -> Iterator[Servers]:
+def running(folder: Path, *, durable: bool = True, broker: bool = True, fsync: bool = True) -> Iterator[Servers]:
     """Data that is not `durable` will be thrown away, so its servers need no orderly shutdown."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(folder), ExitStack() as cleanup:
         postgres = Postgres(
             folder / "postgres", stored_secret(folder / "postgres.secret"), port=kept_port(folder / "postgres.port")
         )
+        if not fsync:
+            postgres.settings["fsync"] = "off"
         cleanup.callback(postgres.stop)
         rabbitmq = RabbitMQ(
             folder / "rabbitmq", stored_secret(folder / "rabbitmq.secret"), port=kept_port(folder / "rabbitmq.port")
@@ -100,9 +102,9 @@ def running(folder: Path, *, durable: bool = True, broker: bool = True) -> Itera
 
 
 @contextmanager
-def throwaway(*, broker: bool = True) -> Iterator[Servers]:
+def throwaway(*, broker: bool = True, fsync: bool = True) -> Iterator[Servers]:
     with (
         tempfile.TemporaryDirectory(prefix="orderflow-") as folder,
-        running(Path(folder), durable=False, broker=broker) as servers,
+        running(Path(folder), durable=False, broker=broker, fsync=fsync) as servers,
     ):
         yield servers
