@@ -15,13 +15,17 @@ from shared.testing.servers import InUse, locked
 from shared.topology import Service
 
 _MADE_BY_UP = re.compile(
-    r"lock|settings\.env|(postgres|rabbitmq)(\.secret|\.port)?|\w+-jwt\.secret|logs(/\w+-\d+\.log)?"
+    r"lock|requests|settings\.env|(postgres|rabbitmq)(\.secret|\.port)?|\w+-jwt\.secret|logs(/\w+-\d+\.log)?"
 )
 
 
-def psql(folder: Path, service: Service, options: list[str]) -> None:
+def require_running(folder: Path) -> None:
     if not _is_running(folder):
         fail(f"no local stack is running in {folder}. Start it with `orderflow up`.")
+
+
+def psql(folder: Path, service: Service, options: list[str]) -> None:
+    require_running(folder)
     # In the environment, where other users of this machine cannot see the password.
     connection = {
         "PGHOST": LOOPBACK,

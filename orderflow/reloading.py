@@ -38,17 +38,21 @@ class Reloader:
         except LaunchError:
             return False
 
-    def follow(self) -> None:
-        for changes in self._changes:
-            paths = {Path(path) for _, path in changes}
-            for path in paths:
-                # Python would take the old bytecode of a file that was saved twice in a second at the same size.
-                Path(cache_from_source(path)).unlink(missing_ok=True)
-            for each in self._watched:
-                if each.is_outdated(paths):
-                    each.view.note("changed, so it is migrated and restarted")
-                    each.restart()
-                each.report()
+    def start_again(self, replica: Replica) -> None:
+        next(each for each in self._watched if each.replica is replica).restart()
+        replica.ready()
+
+    def look(self) -> None:
+        """Waits a moment for changes, and acts on them."""
+        paths = {Path(path) for _, path in next(self._changes)}
+        for path in paths:
+            # Python would take the old bytecode of a file that was saved twice in a second at the same size.
+            Path(cache_from_source(path)).unlink(missing_ok=True)
+        for each in self._watched:
+            if each.is_outdated(paths):
+                each.view.note("changed, so it is migrated and restarted")
+                each.restart()
+            each.report()
 
 
 class _Watched:

@@ -3,15 +3,19 @@
 import shlex
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from orderflow import local_settings
 from orderflow.console import SERVICES, of_the_example, out
 from orderflow.reloading import Reloader
+from orderflow.switches import LOOK_EVERY_SECONDS, Part, Switches
 from shared.testing import binaries
 from shared.testing.deployment import Deployment, Replica
 from shared.testing.ports import LOOPBACK, free_port, port_is_free
+from shared.testing.postgres import Postgres
 from shared.testing.processes import LaunchError
+from shared.testing.rabbitmq import RabbitMQ
 from shared.testing.servers import running, stored_secret
 
 
@@ -33,9 +37,12 @@ def run(folder: Path, once: bool, first_port: int | None, relay_mode: str | None
             if all_started and (journey := of_the_example("journey")):
                 journey.show(replicas)
             if not once:
-                _print_ways_in(deployment, replicas, _write_settings(deployment, folder))
+                switches = Switches(folder, _parts(deployment, reloader))
                 with suppress(KeyboardInterrupt):
-                    reloader.follow() if reloader else _wait_for_a_stop(replicas)
+                    _print_ways_in(deployment, replicas, _write_settings(deployment, folder))
+                    while True:
+                        switches.look()
+                        reloader.look() if reloader else time.sleep(LOOK_EVERY_SECONDS)
         finally:
             for replica in deployment.replicas:
                 replica.stop()
@@ -70,6 +77,18 @@ def _start(deployment: Deployment) -> bool:
     return all(replica.ready() for replica in deployment.replicas)
 
 
+def _parts(deployment: Deployment, reloader: Reloader | None) -> dict[str, Part]:
+    def of_service(replica: Replica) -> Part:
+        start = partial(reloader.start_again, replica) if reloader else replica.start
+        return Part(lambda: replica.running, start, replica.stop, replica.log)
+
+    def of_server(server: Postgres | RabbitMQ) -> Part:
+        return Part(lambda: server.process.running, server.start, server.stop, server.process.log)
+
+    servers = {"postgres": of_server(deployment.servers.postgres), "rabbitmq": of_server(deployment.servers.broker)}
+    return {replica.service.name: of_service(replica) for replica in deployment.replicas} | servers
+
+
 def _write_settings(deployment: Deployment, folder: Path) -> Path:
     # Not named .env: the folder may be one in which the user keeps a .env of their own.
     path = folder / "settings.env"
@@ -89,12 +108,5 @@ def _print_ways_in(deployment: Deployment, replicas: dict[str, Replica], setting
     if journey := of_the_example("journey"):
         journey.print_curl_line(deployment, replicas)
     out.print(f"\nFor other `orderflow` commands in another shell:\n  source {shlex.quote(str(settings))}")
+    out.print(f"\nTo watch an outage: `orderflow stop {[*replicas][-1]}` (or rabbitmq, or postgres), then `start`.")
     out.print("\nPress Ctrl-C to stop.")
-
-
-def _wait_for_a_stop(replicas: dict[str, Replica]) -> None:
-    while True:
-        for name, replica in replicas.items():
-            if not replica.running:
-                raise LaunchError(f"{name} has stopped; see {replica.log}")
-        time.sleep(0.5)
