@@ -107,6 +107,78 @@ tests:
           - {labels: '{alertname="RequestsRefused", service="orders"}', value: 1}
           - {labels: '{alertname="DeadLetters", service="orders"}', value: 1}
 
+  - name: jobs that keep retrying fire though none has failed or is overdue, and those that soon succeed do not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'jobs_failed{service="orders"}', values: 0x20}
+      - {series: 'jobs_oldest_due_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'jobs_oldest_retrying_age_seconds{service="orders"}', values: 0+60x9 0x10}
+      - {series: 'jobs_oldest_retrying_age_seconds{service="warehouse"}', values: 40x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: []}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples: [{labels: '{alertname="JobsKeepRetrying", service="orders"}', value: 1}]
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+
+  - name: a pause fires after an hour, and hides no other type's trouble
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x70}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x70}
+      - {series: 'jobs_paused_seconds{service="orders", type="mail.v1"}', values: 0+60x70}
+      - {series: 'jobs_oldest_due_age_seconds{service="orders"}', values: 0x20 400x5 0x45}
+      - {series: 'inbox_paused_seconds{service="warehouse", type="a.v1", instance="a"}', values: 0+60x70}
+      - {series: 'inbox_paused_seconds{service="warehouse", type="a.v1", instance="b"}', values: 0+60x70}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 23m
+        exp_samples: [{labels: '{alertname="JobsOverdue", service="orders"}', value: 1}]
+      - {expr: *firing, eval_time: 60m, exp_samples: []}
+      - expr: *firing
+        eval_time: 61m
+        exp_samples:
+          - {labels: '{alertname="PauseForgotten", service="orders"}', value: 1}
+          - {labels: '{alertname="PauseForgotten", service="warehouse"}', value: 1}
+
+  - name: resumed work has five minutes to catch up
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'jobs_paused_seconds{service="orders", type="mail.v1"}', values: 0+60x9 stale}
+      - {series: 'inbox_paused_seconds{service="orders", type="a.v1"}', values: 0+60x9 stale}
+      - {series: 'jobs_oldest_due_age_seconds{service="orders"}', values: 0x9 600+60x10}
+      - {series: 'jobs_oldest_retrying_age_seconds{service="orders"}', values: 0x9 600+60x10}
+      - {series: 'inbox_oldest_waiting_age_seconds{service="orders"}', values: 0x9 600+60x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+      - {expr: *firing, eval_time: 13m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="InboxWaitingTooLong", service="orders"}', value: 1}
+          - {labels: '{alertname="JobsKeepRetrying", service="orders"}', value: 1}
+          - {labels: '{alertname="JobsOverdue", service="orders"}', value: 1}
+
+  - name: a disk that is full for a moment fires, and so does a report of four minutes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
+      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'database_disk_full_errors_total{service="orders"}', values: 0 0 0 900x17}
+      - {series: 'database_oldest_snapshot_age_seconds{service="warehouse"}', values: 0+60x4 0x15}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="DatabaseDiskFull", service="orders"}', value: 1}
+          - {labels: '{alertname="DatabaseLongSnapshot", service="warehouse"}', value: 1}
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+
   - name: a service that is down, or cannot read its database, is not taken for healthy
     interval: 1m
     input_series:

@@ -1,4 +1,6 @@
 # Every replica reports its service's tables and queues, so gauges take the maximum rather than the sum.
+# The ages leave out paused work, which is old when it is resumed. So each alert on one has an `unless`, which gives a
+# service five minutes after a resume to catch up.
 groups:
   - name: orderflow
     rules:
@@ -50,7 +52,9 @@ groups:
           runbook: docs/runbook.md#an-inbox-message-has-failed
 
       - alert: InboxWaitingTooLong
-        expr: max by (service) (inbox_oldest_waiting_age_seconds > 300 or inbox_oldest_retrying_age_seconds > 300)
+        expr: |
+          max by (service) (inbox_oldest_waiting_age_seconds > 300 or inbox_oldest_retrying_age_seconds > 300)
+          unless on (service) (max_over_time(inbox_paused_seconds[5m]) unless on (service, type) inbox_paused_seconds)
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.service }} has an event that is unapplied after five minutes"
@@ -70,12 +74,30 @@ groups:
           summary: "{{ $labels.service }} has jobs that failed"
           runbook: docs/runbook.md#a-job-has-failed
 
+      - alert: JobsKeepRetrying
+        expr: |
+          max by (service) (jobs_oldest_retrying_age_seconds) > 300
+          unless on (service) (max_over_time(jobs_paused_seconds[5m]) unless on (service, type) jobs_paused_seconds)
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.service }} has a job that has been retrying for five minutes"
+          runbook: docs/runbook.md#jobs-keep-retrying
+
       - alert: JobsOverdue
-        expr: max by (service) (jobs_oldest_due_age_seconds) > 300
+        expr: |
+          max by (service) (jobs_oldest_due_age_seconds) > 300
+          unless on (service) (max_over_time(jobs_paused_seconds[5m]) unless on (service, type) jobs_paused_seconds)
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.service }} has a job that has been due for five minutes"
           runbook: docs/runbook.md#a-job-is-overdue
+
+      - alert: PauseForgotten
+        expr: max by (service, type) (inbox_paused_seconds > 3600 or jobs_paused_seconds > 3600)
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.type }} has been paused on {{ $labels.service }} for an hour"
+          runbook: docs/runbook.md#a-pause-was-forgotten
 
       # The count leaves out a letter while someone is looking at it.
       - alert: DeadLetters
@@ -102,6 +124,20 @@ groups:
         annotations:
           summary: "{{ $labels.service }} keeps refusing requests because it is busy"
           runbook: docs/runbook.md#requests-are-refused
+
+      - alert: DatabaseDiskFull
+        expr: sum by (service) (increase(database_disk_full_errors_total[5m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "The disk of the database of {{ $labels.service }} is full"
+          runbook: docs/runbook.md#the-disk-is-full
+
+      - alert: DatabaseLongSnapshot
+        expr: max by (service) (database_oldest_snapshot_age_seconds) > 120
+        labels: {severity: ticket}
+        annotations:
+          summary: "A transaction has held back vacuum on the database of {{ $labels.service }} for two minutes"
+          runbook: docs/runbook.md#a-snapshot-is-held-too-long
 
       - alert: MetricsMissing
         expr: |

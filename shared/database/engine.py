@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import psycopg
+from prometheus_client import Counter
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import TransactionStatus
 from pydantic_core import from_json, to_json
@@ -17,7 +18,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from sqlmodel import Session
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database.errors import READ_ONLY, sqlstate
+from shared.database.errors import DISK_FULL, READ_ONLY, sqlstate
 from shared.database.limits import TimeLimits
 from shared.database.sql import Rows, rows_of
 from shared.database.watchdog import Watchdog
@@ -36,6 +37,8 @@ _URL_DEFAULTS = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
 }
+
+_DISK_FULL_ERRORS = Counter("database_disk_full_errors", "Statements that failed because the database's disk is full")
 
 Driver = psycopg.AsyncConnection[Any]
 
@@ -121,6 +124,7 @@ class Database:
         event.listen(engine, "before_cursor_execute", _on_statement)
         event.listen(engine, "checkin", _on_checkin)
         event.listen(engine, "handle_error", _leave_read_only_server)
+        event.listen(engine, "handle_error", _count_full_disk)
 
     def _on_connect(self, connection: AdaptedConnection, entry: ConnectionPoolEntry) -> None:
         try:
@@ -198,3 +202,9 @@ def _leave_read_only_server(context: ExceptionContext) -> None:
         # Otherwise it is the transaction that asked to be read-only, and the server is fine.
         if "on" in (status("in_hot_standby"), status("default_transaction_read_only")):
             context.is_disconnect = True
+
+
+def _count_full_disk(context: ExceptionContext) -> None:
+    """No probe can see this: the server still reads, and takes any write that fits into a page that it has."""
+    if sqlstate(context.original_exception) == DISK_FULL:
+        _DISK_FULL_ERRORS.inc()

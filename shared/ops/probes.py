@@ -1,5 +1,9 @@
 """The routes for an orchestrator and for Prometheus. They show no user data."""
 
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -7,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from shared.migrations import schema
 from shared.ops import scrape
 from shared.refusals import Forbidden, Unauthenticated, Unavailable
+from shared.runtime.process import Runtime
 from shared.web import problems
 from shared.web.routing import RuntimeDep
 
@@ -14,6 +19,20 @@ router = APIRouter(tags=["probes"])
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for")
 _METRICS_SCOPES = ("ops", "ops:read")
+
+T = TypeVar("T")
+
+_under_way: dict[tuple[object, Runtime], asyncio.Task[Any]] = {}
+
+
+async def _shared(read: Callable[[Runtime], Coroutine[Any, Any, T]], runtime: Runtime) -> T:
+    """Whoever asks during a reading gets its result. These routes need no token, and have only two connections."""
+    key = read, runtime
+    if key not in _under_way:
+        _under_way[key] = asyncio.create_task(read(runtime))
+        _under_way[key].add_done_callback(lambda _: _under_way.pop(key))
+    reading: asyncio.Task[T] = _under_way[key]
+    return await asyncio.shield(reading)
 
 
 @router.get("/healthz", responses=problems.documented(503))
@@ -30,10 +49,14 @@ async def readiness(runtime: RuntimeDep) -> dict[str, str]:
 
     The broker does not matter: that is what an outbox is for.
     """
+    await _shared(_check_database, runtime)
+    return {"status": "ok"}
+
+
+async def _check_database(runtime: Runtime) -> None:
     await schema.check(runtime.service, runtime.probes)
     # It changes nothing, but a server that only reads refuses it.
     await runtime.probes.query(f"DELETE FROM {schema.SHARED.version_table} WHERE false")
-    return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=PlainTextResponse, responses=problems.documented(401, 403, 503))
@@ -41,7 +64,7 @@ async def metrics(request: Request, runtime: RuntimeDep) -> Response:
     """Prometheus metrics. A direct scrape needs no token. One through a proxy needs the scope `ops` or `ops:read`."""
     if any(name in request.headers for name in _PROXY_HEADERS):
         await _require_operator(request)
-    return Response(await scrape.render(runtime), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await _shared(scrape.render, runtime), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def _require_operator(request: Request) -> None:

@@ -7,7 +7,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Gauge, generate_lates
 from sqlalchemy import exc as sqlalchemy_errors
 
 from shared.database.errors import is_contention, sqlstate
-from shared.ops import status
+from shared.ops import snapshots, status
 from shared.ops.broker_status import of_broker
 from shared.runtime.process import Runtime
 
@@ -22,6 +22,7 @@ async def _read_database(runtime: Runtime) -> Readings:
         outbox, inbox = await status.of_tables(runtime.probes)
         jobs = await status.of_jobs(runtime.probes)
         relay = await status.of_relay(runtime)
+        snapshot_seconds = await snapshots.oldest_age_seconds(runtime.probes)
     except sqlalchemy_errors.TimeoutError:
         # Other probes hold the connections. The database was not asked, so nothing is said of it.
         return []
@@ -29,6 +30,7 @@ async def _read_database(runtime: Runtime) -> Readings:
         return [(*_UP, is_contention(error) or sqlstate(error) == _STATEMENT_TIMEOUT)]
     return [
         (*_UP, 1),
+        ("database_oldest_snapshot_age_seconds", "How long a transaction has held back vacuum", snapshot_seconds),
         ("outbox_pending_messages", "Events not yet confirmed by the broker", outbox.pending),
         ("outbox_failed_messages", "Events that cannot be sent", outbox.failed),
         ("outbox_oldest_unpublished_age_seconds", "Oldest event never published", outbox.oldest_unpublished_seconds),

@@ -18,6 +18,7 @@ from shared.broker.connection import BrokerError
 from shared.database.errors import is_contention, is_outage, sqlstate
 from shared.refusals import Refusal
 from shared.telemetry.errors import describe
+from shared.web import outage_log
 
 log = structlog.get_logger()
 
@@ -132,10 +133,10 @@ async def _to_problem(request: Request, error: Exception) -> Response:
         case HTTPException() if 200 <= error.status_code <= 599:
             return _answer_as_raised(error)
         case BrokerError():
-            log.warning("the broker is unavailable", error=str(error))
+            outage_log.warn("the broker is unavailable", error)
             return _answer(503, "broker-unavailable", "The broker is unavailable.")
     if is_outage(error) or is_contention(error) or sqlstate(error) in (_STATEMENT_TIMEOUT, _NOT_MIGRATED):
-        log.warning("the database is unavailable", error=describe(error))
+        outage_log.warn("the database is unavailable", error)
         return _answer(503, "database-unavailable", "The database is unavailable, busy or not migrated.")
     log.error("request failed", path=request.url.path, error=describe(error))
     return _answer(500, "internal-error", "The request failed. The service's log has the cause.")

@@ -2,9 +2,9 @@ import asyncio
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-import httpx
 import psycopg
 import pytest
 import yaml
@@ -13,14 +13,14 @@ from yarl import URL
 from shared.ops import scrape, status
 from shared.ops.broker_status import of_broker
 from shared.testing.binaries import system_program
-from shared.testing.ports import free_port, is_listening
-from shared.testing.processes import Process
+from shared.testing.ports import LOOPBACK
 from shared.testing.waiting import until
+from tests.prometheus import RULES, scraping
 from tests.shared.lab import RECEIVER, SENDER
-from tests.support import ROOT, insert_event, run
+from tests.support import ROOT, insert_event, problem, run
 
-RULES = ROOT / "deploy/prometheus"
 AGE = "outbox_oldest_unpublished_age_seconds"
+SNAPSHOT = "database_oldest_snapshot_age_seconds"
 
 
 def test_age_comes_from_the_table_and_a_replay_has_an_age_of_its_own(pair):
@@ -109,8 +109,54 @@ def test_busy_process_does_not_call_the_broker_down(pair):
 def test_process_too_busy_to_reach_the_broker_stops_asking_and_says_nothing_of_it(pair, monkeypatch):
     monkeypatch.setattr("shared.ops.broker_status.BUSY_BROKER_STATUS_SECONDS", 0.1)
     status = while_each_turn_takes(0.04, of_broker, pair.servers.broker)
-    assert (status.connected, status.unknown) == (False, True)
+    assert (status.connected, status.unknown, status.too_busy) == (False, True, True)
     assert while_each_turn_takes(0.04, scrape._read_broker, pair.servers.broker) == []
+
+
+def test_silent_broker_is_unknown_and_one_that_refuses_is_down(pair):
+    pair.broker_link.holding_requests = True
+    try:
+        silent, gauge = pair.receiver.get("/ops/status")["broker"], pair.receiver.metric("broker_up")
+    finally:
+        pair.broker_link.holding_requests = False
+    assert (silent["connected"], silent["unknown"], silent["queued"], gauge) == (False, True, None, 0)
+    pair.cut(pair.broker_link)
+    refusing = pair.receiver.get("/ops/status")["broker"]
+    assert (refusing["connected"], refusing["unknown"]) == (False, False)
+
+
+@pytest.mark.parametrize(("path", "expected"), [("/readyz", b'"ok"'), ("/metrics", b"\noutbox_pending_messages 0")])
+def test_one_reading_serves_a_crowd_with_no_token(pair, path, expected):
+    async def ask():
+        reader, writer = await asyncio.open_connection(LOOPBACK, pair.receiver.port)
+        writer.write(f"GET {path} HTTP/1.1\r\nHost: receiver\r\nConnection: close\r\n\r\n".encode())
+        with closing(writer):
+            return await reader.read()
+
+    async def crowd():
+        return await asyncio.gather(*(ask() for _ in range(300)))
+
+    # At this distance, a reading for each would leave most of them without a connection in time.
+    pair.database_link.answer_delay = 0.02
+    try:
+        answers = asyncio.run(crowd())
+    finally:
+        pair.database_link.answer_delay = 0
+    assert sum(answer.startswith(b"HTTP/1.1 200") and expected in answer for answer in answers) == 300
+
+
+@pytest.mark.parametrize("role", ["receiver", "postgres"])
+def test_long_snapshot_has_an_age_even_if_its_start_is_hidden_from_the_service(pair, role):
+    with psycopg.connect(pair.servers.postgres.url("receiver", user=role)) as report:
+        report.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        began = time.monotonic()
+        report.execute("SELECT FROM effects")
+        pair.sql("receiver", "INSERT INTO notebooks VALUES ('since', 0)")
+        until("the age to grow", lambda: pair.receiver.metric(SNAPSHOT) > 0.5, 10)
+        assert pair.receiver.metric(SNAPSHOT) < time.monotonic() - began + 1
+        # It holds back nothing in another database.
+        until("the sender to be clear", lambda: pair.sender.metric(SNAPSHOT) == 0, 10)
+    until("the age to fall", lambda: pair.receiver.metric(SNAPSHOT) == 0, 10)
 
 
 def test_status_and_metrics_answer_while_requests_hold_every_connection(pair):
@@ -136,43 +182,44 @@ def test_each_rule_reads_real_metrics_and_points_into_the_runbook(pair):
     anchors = {"docs/runbook.md#" + heading.lower().replace(" ", "-") for heading in headings}
     for rule in yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]:
         assert rule["annotations"]["runbook"] in anchors
-        for name in re.findall(r"(?:outbox|inbox|broker|jobs|http)_\w+", rule["expr"]):
+        for name in re.findall(r"(?:outbox|inbox|broker|database|jobs|http)_(?!paused)\w+", rule["expr"]):
             # A scrape leaves out what the broker does not answer at once.
             until(f"a scrape with {name}", lambda name=name: pair.sender.metric(name) is not None)
 
 
-@pytest.fixture
-def prometheus(tmp_path):
-    def start(replica):
-        config = yaml.safe_load((RULES / "prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config["rule_files"] = [str(RULES / "alerts.yml")]
-        del config["scrape_configs"][0]["static_configs"][1:]
-        config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{replica.port}"]
-        (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-        server.spawn()
-        server.wait_until("Prometheus to listen", lambda: is_listening(port))
-        return f"http://127.0.0.1:{port}"
-
-    (program, environment), port = system_program("prometheus", "prometheus"), free_port()
-    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"]
-    server = Process([program, *options], tmp_path / "prometheus.log", environment)
-    yield start
-    server.kill()
-
-
-def test_age_alert_fires_in_a_broker_outage_and_clears_after_it(pair, prometheus):
+def test_age_alert_fires_in_a_broker_outage_and_clears_after_it(pair, tmp_path):
     pair.cut(pair.broker_link)
-    url = prometheus(pair.receiver)
-
-    def firing():
-        response = httpx.get(f"{url}/api/v1/alerts", trust_env=False)
-        alerts = response.json()["data"]["alerts"] if response.is_success else []
-        return [each["labels"]["alertname"] for each in alerts if each["state"] == "firing"]
-
     insert_event(pair, "late", 1, None, "receipt.other.v1", "receiver")
     # Saves waiting out the rule's minute.
-    pair.sql("receiver", "UPDATE outbox_messages SET created_at = created_at - interval '55 s'")
-    assert until("the alert", firing) == ["OutboxOldestUnpublished"]
-    pair.broker_link.refusing = False
-    until("the alert to clear", lambda: not firing())
+    pair.sql("receiver", "UPDATE outbox_messages SET created_at = created_at - interval '59 s'")
+    with scraping(tmp_path, pair.receiver) as prometheus:
+        assert until("the alert", prometheus.firing) == {("receiver", "OutboxOldestUnpublished")}
+        pair.broker_link.refusing = False
+        until("the alert to clear", lambda: not prometheus.firing())
+
+
+@contextmanager
+def full_disk(pair):
+    """As the server reports one: by its code, and with the name of a file that differs from row to row."""
+    pair.sql(
+        "sender",
+        """CREATE FUNCTION no_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            RAISE disk_full USING MESSAGE = 'could not extend file ' || random() || ': No space left on device';
+        END $$; CREATE TRIGGER no_space BEFORE INSERT ON outbox_messages EXECUTE FUNCTION no_space()""",
+    )
+    try:
+        yield
+    finally:
+        pair.sql("sender", "DROP FUNCTION no_space CASCADE")
+
+
+def test_full_disk_is_named_by_an_alert_and_logged_once(pair, tmp_path):
+    with scraping(tmp_path, pair.sender) as prometheus, full_disk(pair):
+        until("a scrape", lambda: prometheus.query("database_disk_full_errors_total"))
+        for _ in range(20):
+            problem(pair.sender.http.post("/notebooks/full", json={"name": "n"}), 503)
+        assert until("the alert", prometheus.firing) == {("sender", "DatabaseDiskFull")}
+    assert pair.sender.metric("database_disk_full_errors_total") == 20
+    assert pair.sender.log.read_text().count("No space left on device") == 1
+    pair.write("full")
+    pair.await_rows("sender", "inbox_messages WHERE state = 'processed'")
