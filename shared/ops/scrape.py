@@ -11,7 +11,8 @@ from shared.ops import snapshots, status
 from shared.ops.broker_status import of_broker
 from shared.runtime.process import Runtime
 
-Readings = list[tuple[str, str, float | None]]
+# A gauge's name, its meaning, and its value: a number, the pauses that each give one, or none.
+Readings = list[tuple[str, str, float | list[status.Pause] | None]]
 
 _UP = ("database_up", "0 when the database cannot be used; 1 when it answers, even if too slowly for the other gauges")
 _STATEMENT_TIMEOUT = "57014"
@@ -41,6 +42,8 @@ async def _read_database(runtime: Runtime) -> Readings:
         ("inbox_failed_messages", "Events that need an operator", inbox.failed),
         ("inbox_oldest_waiting_age_seconds", "Oldest waiting event", inbox.oldest_waiting_seconds),
         ("inbox_oldest_retrying_age_seconds", "Oldest retrying event", inbox.oldest_retrying_seconds),
+        ("inbox_paused_seconds", "How long this type of event has been paused", inbox.pauses),
+        ("jobs_paused_seconds", "How long this type of job has been paused", jobs.pauses),
         ("jobs_running", "Jobs that a replica has in hand", jobs.running),
         ("jobs_retrying", "Jobs that will run again", jobs.retrying),
         ("jobs_oldest_retrying_age_seconds", "How long a job has kept retrying", jobs.oldest_retrying_age_seconds),
@@ -70,6 +73,10 @@ async def render(runtime: Runtime) -> bytes:
     database, broker = await asyncio.gather(_read_database(runtime), _read_broker(runtime))
     registry = CollectorRegistry()
     for name, meaning, value in database + broker:
-        if value is not None:
+        if isinstance(value, list):
+            by_type = Gauge(name, meaning, ["type"], registry=registry)
+            for pause in value:
+                by_type.labels(pause.type).set(pause.seconds)
+        elif value is not None:
             Gauge(name, meaning, registry=registry).set(value)
     return generate_latest(registry) + generate_latest(REGISTRY)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from datetime import datetime
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from shared.database import Database, execute
 from shared.ops import peers
 from shared.ops.broker_status import BrokerStatus, of_broker
 from shared.outbox import cdc
+from shared.runner.work_types import Kind
 from shared.runtime.process import Runtime
 from shared.topology import Service, topic_of
 
@@ -31,12 +33,24 @@ FROM outbox_messages WHERE state IN ('pending', 'failed')
 _OUTBOX_FROM_INDEX = _OUTBOX.format(replayed="false", replayed_at="created_at")
 _OUTBOX_FROM_ROWS = _OUTBOX.format(replayed="replays > 0", replayed_at="coalesce(replayed_at, created_at)")
 _IS_REPLAY = "SELECT EXISTS (SELECT FROM outbox_messages WHERE created_at = %(oldest)s AND replays > 0) AS it_is"
+_PAUSES = """
+SELECT type, paused_at, paused_by, greatest(0, extract(epoch FROM now() - paused_at)) AS seconds
+FROM work_types WHERE kind = %(kind)s AND paused_at IS NOT NULL ORDER BY type
+"""
 _INBOX = """
 SELECT count(*) FILTER (WHERE state = 'waiting') AS waiting, count(*) FILTER (WHERE state = 'retrying') AS retrying,
     count(*) FILTER (WHERE state = 'failed') AS failed,
-    now() - min(created_at) FILTER (WHERE state = 'waiting') AS oldest_waiting_seconds,
-    now() - min(created_at) FILTER (WHERE state = 'retrying') AS oldest_retrying_seconds
-FROM inbox_messages WHERE state IN ('waiting', 'retrying', 'failed')
+    now() - min(created_at) FILTER (WHERE state = 'waiting' AND NOT is_paused) AS oldest_waiting_seconds,
+    now() - min(created_at) FILTER (WHERE state = 'retrying' AND NOT is_paused) AS oldest_retrying_seconds
+FROM (
+    SELECT state, created_at, {is_paused} AS is_paused
+    FROM inbox_messages WHERE state IN ('waiting', 'retrying', 'failed')
+) AS unfinished
+"""
+# A paused message holds up the later ones of its aggregate too. Finding those takes a sort, so it is done only then.
+_IS_PAUSED = """
+CASE WHEN sequence IS NULL THEN type = ANY (%(paused)s)
+    ELSE bool_or(type = ANY (%(paused)s)) OVER (PARTITION BY subject, source ORDER BY sequence) END
 """
 # The first job of each type, known to a replica or not: one step into the index for each.
 FIRST_JOBS = """
@@ -50,13 +64,19 @@ WITH RECURSIVE first_jobs AS (
 )
 """
 # A job whose lease has run out is due again. One that hangs in every attempt is mostly `running`, and has an age too.
-STUCK_JOBS = f"""{FIRST_JOBS}
+STUCK_JOBS = f"""{FIRST_JOBS},
+paused AS (SELECT type FROM work_types WHERE kind = 'jobs' AND paused_at IS NOT NULL),
+-- While a type is held by RetryLater, the job that asked for it is retrying. The others are not overdue.
+stopped AS (TABLE paused UNION ALL SELECT type FROM work_types WHERE kind = 'jobs' AND held_until > worker_now())
 SELECT count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'retrying') AS retrying,
     count(*) FILTER (WHERE state = 'failed') AS failed,
-    now() - min(created_at) FILTER (WHERE state = 'retrying' OR state = 'running' AND attempts + setbacks > 0)
-        AS oldest_retrying_age_seconds,
+    now() - min(coalesce(retrying_since, created_at)) FILTER (
+        WHERE (state = 'retrying' OR state = 'running' AND attempts + setbacks > 0 AND retrying_since IS NOT NULL)
+          AND type NOT IN (TABLE paused)
+    ) AS oldest_retrying_age_seconds,
     greatest(
-        worker_now() - (SELECT min(run_at) FROM first_jobs), now() - min(leased_until) FILTER (WHERE state = 'running')
+        worker_now() - (SELECT min(run_at) FROM first_jobs WHERE type NOT IN (TABLE stopped)),
+        now() - min(leased_until) FILTER (WHERE state = 'running' AND type NOT IN (TABLE stopped))
     ) AS oldest_due_seconds
 FROM worker_jobs WHERE state IN ('running', 'retrying', 'failed')
 """
@@ -74,7 +94,19 @@ class OutboxStatus(BaseModel):
     oldest_replay_seconds: float
 
 
-class InboxStatus(BaseModel):
+class Pause(BaseModel):
+    type: str
+    paused_at: datetime
+    paused_by: str | None
+    seconds: float
+
+
+class _Pausable(BaseModel):
+    paused: list[str] = Field(description="The paused types. Their work is in the counts, but not in the ages")
+    pauses: list[Pause] = Field(description="Who paused each of them, and when")
+
+
+class InboxStatus(_Pausable):
     waiting: int
     retrying: int
     failed: int
@@ -82,11 +114,11 @@ class InboxStatus(BaseModel):
     oldest_retrying_seconds: float
 
 
-class StuckJobs(BaseModel):
+class StuckJobs(_Pausable):
     running: int
     retrying: int
     failed: int
-    oldest_retrying_age_seconds: float = Field(description="Of those that are retrying, or running after a failure")
+    oldest_retrying_age_seconds: float = Field(description="Since the first failure of a job that is still being tried")
     oldest_due_seconds: float = Field(description="How long a job has been due and has not started")
 
 
@@ -142,12 +174,23 @@ async def _of_outbox(database: Database) -> OutboxStatus:
     return OutboxStatus.model_validate(counts)
 
 
+async def _pauses(database: Database, kind: Kind) -> dict[str, Any]:
+    rows = await database.query(_PAUSES, kind=kind)
+    return {"paused": [row.type for row in rows], "pauses": [row._asdict() for row in rows]}
+
+
+async def _of_inbox(database: Database) -> InboxStatus:
+    pauses = await _pauses(database, "inbox")
+    statement = _INBOX.format(is_paused=_IS_PAUSED if pauses["paused"] else "false")
+    return InboxStatus(**pauses, **await _read(database, statement, paused=pauses["paused"]))
+
+
 async def of_tables(database: Database) -> tuple[OutboxStatus, InboxStatus]:
-    return await _of_outbox(database), InboxStatus(**await _read(database, _INBOX))
+    return await _of_outbox(database), await _of_inbox(database)
 
 
 async def of_jobs(database: Database) -> StuckJobs:
-    return StuckJobs(**await _read(database, STUCK_JOBS))
+    return StuckJobs(**await _pauses(database, "jobs"), **await _read(database, STUCK_JOBS))
 
 
 async def _scheduled_jobs(database: Database) -> int:

@@ -20,6 +20,7 @@ from tests.shared.lab import RECEIVER, SENDER
 from tests.support import ROOT, insert_event, problem, run
 
 AGE = "outbox_oldest_unpublished_age_seconds"
+JOB_AGES = ("oldest_due_seconds", "oldest_retrying_age_seconds")
 SNAPSHOT = "database_oldest_snapshot_age_seconds"
 
 
@@ -74,6 +75,72 @@ def test_job_of_an_unknown_type_shows_as_due_and_later_jobs_are_not_read(pair):
     assert [job["id"] for job in pair.receiver.get("/ops/jobs", due="true")["items"]] == [due]
     [([plan],)] = pair.sql("receiver", f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {status.STUCK_JOBS}")
     assert plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"] < 50
+
+
+def test_job_has_been_retrying_since_its_first_failure_even_while_it_runs_again(pair):
+    def jobs():
+        return pair.receiver.get("/ops/status")["jobs"]
+
+    pair.add_job("running")
+    pair.sql("receiver", "UPDATE worker_jobs SET created_at = now() - interval '1 day'")
+    assert (jobs()["running"], jobs()["retrying"], jobs()["oldest_retrying_age_seconds"]) == (1, 0, 0)
+    pair.sql("receiver", "UPDATE worker_jobs SET attempts = 1, retrying_since = now() - interval '1 hour'")
+    assert 3600 <= pair.receiver.metric("jobs_oldest_retrying_age_seconds") < 7200
+    pair.sql("receiver", "UPDATE worker_jobs SET state = 'retrying'")
+    assert (pair.receiver.metric("jobs_running"), pair.receiver.metric("jobs_retrying")) == (0, 1)
+    assert 3600 <= jobs()["oldest_retrying_age_seconds"] < 7200
+
+
+@contextmanager
+def paused_two_hours_ago(pair, **types):
+    for kind, name in types.items():
+        pair.sql(
+            "receiver",
+            "INSERT INTO work_types (kind, type, version, paused_at, paused_by)"
+            " VALUES (%s, %s, '', now() - interval '2 hours', 'operator')",
+            *(kind, name),
+        )
+    try:
+        yield
+    finally:
+        pair.sql("receiver", "DELETE FROM work_types WHERE type = ANY (%s)", list(types.values()))
+
+
+def test_paused_work_and_what_waits_behind_it_is_counted_but_has_no_age(pair):
+    def store(kind, subject, sequence, hours):
+        pair.sql(
+            "receiver",
+            "INSERT INTO inbox_messages (id, source, event_id, type, subject, sequence, body, state, created_at)"
+            " VALUES (gen_random_uuid(), '/sender', '', %s, %s, %s, '', 'waiting', now() - %s * interval '1 hour')",
+            *(kind, subject, sequence, hours),
+        )
+
+    def hours():
+        now = pair.receiver.get("/ops/status")
+        ages = now["inbox"]["oldest_waiting_seconds"], *(now["jobs"][age] for age in JOB_AGES)
+        return [round(age / 3600) for age in ages]
+
+    store("note.paused.v1", "a", 3, hours=9)
+    store("note.other.v1", "a", 4, hours=8)
+    store("note.paused.v1", "a", None, hours=7)
+    pair.add_job("retrying", "-9 hours", "paused.v1")
+    pair.sql("receiver", "UPDATE worker_jobs SET retrying_since = run_at")
+    with paused_two_hours_ago(pair, inbox="note.paused.v1", jobs="paused.v1"):
+        assert hours() == [0, 0, 0]
+        now = pair.receiver.get("/ops/status")
+        assert (now["inbox"]["paused"], now["inbox"]["waiting"]) == (["note.paused.v1"], 3)
+        assert (now["jobs"]["paused"], now["jobs"]["retrying"]) == (["paused.v1"], 1)
+        assert now["jobs"]["pauses"][0]["paused_by"] == "operator"
+        assert round(pair.receiver.metric('inbox_paused_seconds{type="note.paused.v1"}') / 3600) == 2
+
+        # None of these waits for the pause.
+        for age, place in enumerate([("a", 2), ("a", None), ("b", 5)], 1):
+            store("note.other.v1", *place, hours=age)
+            assert hours()[0] == age
+        pair.add_job("scheduled", "-1 hour")
+        assert hours() == [3, 1, 0]
+    assert hours() == [9, 9, 9]
+    assert pair.receiver.metric('jobs_paused_seconds{type="paused.v1"}') is None
 
 
 def test_busy_database_is_up_and_an_absent_one_is_down(pair):
