@@ -111,12 +111,35 @@ services:
       WAREHOUSE_CONSOLE_PEERS: "http://orders:8000"
       WAREHOUSE_RESERVATION_SECONDS:
 
+  # Not started with the rest: `docker compose run --rm orders-audit`.
+  orders-audit:
+    <<: *image
+    profiles: [audit]
+    command: [audit]
+    environment:
+      <<: [*orders-database, *warehouse-database]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
     restart: unless-stopped
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["./deploy/prometheus:/etc/prometheus:ro"]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # Whoever reaches the port may look, and there is no account that could change anything.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/dashboard.json
+    volumes:
+      - ./deploy/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
 
 volumes:
   postgres:

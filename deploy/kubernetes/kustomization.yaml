@@ -7,3 +7,14 @@ images:
   - name: orderflow
     newName: orderflow
     newTag: 2.0.0
+# Where each console finds the other services.
+configMapGenerator:
+  - name: peers
+    literals:
+      - ORDERS_CONSOLE_PEERS=http://warehouse-api
+      - WAREHOUSE_CONSOLE_PEERS=http://orders-api
+patches:
+  # Ahead of the service's Secret, so that a value in the Secret wins.
+  - target: {kind: Deployment, labelSelector: service}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/envFrom/0, value: {configMapRef: {name: peers}}}

@@ -1,14 +1,16 @@
 apiVersion: batch/v1
 kind: Job
-metadata: {name: migrate}
+metadata:
+  name: migrate
+  labels: {app: orderflow-migrate}
+# It stays, with its log, until the next release deletes it by that label: a Job cannot be changed.
 spec:
-  # A Job cannot be changed, so it removes itself to make way for the next release's.
-  ttlSecondsAfterFinished: 60
   template:
     metadata:
       labels: {app: orderflow-migrate}
     spec:
-      restartPolicy: OnFailure
+      # Each try gets a pod of its own. With OnFailure, the only pod and its log would be deleted after the last try.
+      restartPolicy: Never
       containers:
         - name: migrate
           image: orderflow
