@@ -17,19 +17,21 @@ jobs:
       matrix:
         include:
           - servers: newest
+            python: "3.15"
           # CDC needs PostgreSQL 15. The drill old-servers shows what it does on 14.
           - servers: oldest
+            python: "3.11"
             args: -k 'not cdc'
     env:
       ORDERFLOW_SERVER_VERSIONS: ${{ matrix.servers }}
       ARGS: ${{ matrix.args }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           # The upgrade tests run the code of earlier releases.
           fetch-depth: 0
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: make test
       - run: make test-console
