@@ -33,6 +33,27 @@ def up(
         run(folder.expanduser().resolve(), once, port, relay_mode, reload)
 
 
+PartArgument = Annotated[str, typer.Argument(metavar="PART", help="A service's name, rabbitmq or postgres.")]
+
+
+@app.command()
+def stop(part: PartArgument, folder: FolderOption = FOLDER) -> None:
+    """Stop one part of the local stack, while the rest runs."""
+    with local_stack():
+        from orderflow import switches
+
+        switches.ask(folder.expanduser().resolve(), "stop", part)
+
+
+@app.command()
+def start(part: PartArgument, folder: FolderOption = FOLDER) -> None:
+    """Start a part of the local stack that has stopped."""
+    with local_stack():
+        from orderflow import switches
+
+        switches.ask(folder.expanduser().resolve(), "start", part)
+
+
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def psql(context: typer.Context, service: ServiceArgument, folder: FolderOption = FOLDER) -> None:
     """Open a prompt on a service's database in the local stack. Other options go to psql."""
