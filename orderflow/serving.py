@@ -26,6 +26,9 @@ GC_THRESHOLD = 20_000
 # A relay's publishes in flight alone pass the first, and it has no large bodies for garbage to hold on to.
 RELAY_GC_THRESHOLD = 100_000
 OPEN_FILES = 10_000
+# uvloop accepts one connection for each listening descriptor in each turn of its loop. A crowd makes the turns long,
+# and with one descriptor a liveness probe would then queue for seconds behind those that connected before it.
+ACCEPTS_PER_TURN = 16
 
 app = typer.Typer()
 
@@ -116,7 +119,7 @@ def _run_http(application: "FastAPI", host: str, port: int, gc_threshold: int = 
     allow_many_connections()
     # uvicorn raises the signal again once it has drained. Exiting with 0 says that all went well.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    uvicorn.run(
+    config = uvicorn.Config(
         application,
         host=host,
         port=port,
@@ -129,3 +132,6 @@ def _run_http(application: "FastAPI", host: str, port: int, gc_threshold: int = 
         timeout_graceful_shutdown=shutdown.HTTP_DRAIN_SECONDS,
         **options,
     )
+    listener = config.bind_socket()
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])

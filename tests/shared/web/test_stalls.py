@@ -65,3 +65,15 @@ def test_only_so_many_large_answers_wait_for_their_clients(system, kiosk, connec
     assert len(answer(readers[-1])) > 8_000_000
     with suppress(ConnectionError):
         assert len(answer(readers[0])) < 8_000_000
+
+
+def test_crowd_of_new_connections_is_accepted_in_few_turns_of_the_loop(kiosk, connect):
+    """Under a load each turn is long, so this is what a probe waits for behind them."""
+    counting = connect("GET /public/freeze?accepted=280", "Connection: close")
+    try:
+        until("the kiosk to freeze", lambda: psutil.Process(kiosk.pid).status() == psutil.STATUS_STOPPED)
+        for _ in range(320):
+            connect()
+    finally:
+        kiosk.resume()
+    assert 0 < int(answer(counting).rpartition(b"\n")[2]) < 40

@@ -3,6 +3,7 @@ import hashlib
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import psutil
 import structlog
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import Field, SecretStr, model_validator
@@ -172,6 +173,18 @@ async def hold_a_connection(session: SessionDep) -> None:
 @public.get("/listeners")
 async def count_listeners(request: Request) -> int:
     return request.state.bell.listeners
+
+
+@public.get("/freeze")
+async def freeze_then_count_turns(accepted: int) -> int:
+    """Once it is resumed: how many turns of the event loop it takes to accept so many connections."""
+    process, turns = psutil.Process(), 0
+    wanted = process.num_fds() + accepted
+    process.suspend()
+    while process.num_fds() < wanted and turns < 1000:
+        turns += 1
+        await asyncio.sleep(0)
+    return turns
 
 
 @public.post("/bell")
