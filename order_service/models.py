@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 from uuid import UUID
 
@@ -7,6 +7,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlmodel import SQLModel
 
 from shared.columns import BYTEWISE_TEXT, column, moment
+from shared.values import now
 
 OrderStatus = Literal["created", "reserved", "cancelling", "rejected", "cancelled", "shipped"]
 FINAL: tuple[OrderStatus, ...] = ("rejected", "cancelled", "shipped")
@@ -23,6 +24,7 @@ class Order(SQLModel, table=True):
             postgresql_where=text("idempotency_key IS NOT NULL"),
         ),
         Index("orders_by_customer", "customer_id", "created_at", "id"),
+        Index("orders_by_customer_and_status", "customer_id", "status", "created_at", "id"),
         Index("orders_by_status", "status", "created_at", "id"),
         Index("orders_by_age", "created_at", "id"),
     )
@@ -43,6 +45,10 @@ class Order(SQLModel, table=True):
     @property
     def subject(self) -> str:
         return str(self.id)
+
+    def change_status(self, status: OrderStatus) -> None:
+        # The last change may have been made by a replica whose clock is ahead of ours.
+        self.status, self.updated_at = status, max(now(), self.updated_at + timedelta(microseconds=1))
 
 
 class Price(SQLModel, table=True):

@@ -46,7 +46,7 @@ async def cancel_order(session: AsyncSession, order_id: UUID, owner: str | None)
         if order.status in ("rejected", "shipped"):
             raise Conflict("order-finished", f"The order is {order.status} and cannot be cancelled.")
         if order.status in ("created", "reserved"):
-            order.status, order.updated_at = "cancelling", now()
+            order.change_status("cancelling")
             outbox.add(session, order, OrderCancelRequested(order_id=order.id))
             announce_status(session, order)
     return order
