@@ -1,6 +1,7 @@
 import pytest
 from fastapi.testclient import TestClient
 
+from shared.settings import SettingsError
 from shared.topology import SERVICES_VARIABLE
 from tests.support import problem
 
@@ -36,7 +37,10 @@ def test_mistakes_of_a_route_are_answered_as_by_a_server(kiosk, caplog):
     assert kiosk.sql("SELECT * FROM notebooks") == []
 
 
-def test_fastapi_has_its_own_test_client():
+def test_fastapis_own_test_client_works_and_names_a_missing_setting(monkeypatch):
+    monkeypatch.delenv("SENDER_DATABASE_URL", raising=False)
     from tests.shared.lab.sender.main import app
 
     assert "/notebooks/{subject}" in TestClient(app).get("/openapi.json").json()["paths"]
+    with pytest.raises(SettingsError, match="SENDER_DATABASE_URL: not set"), TestClient(app):
+        pass

@@ -19,7 +19,7 @@ def service(request):
 
 
 def test_asyncapi_document_fits_the_official_schema_and_the_real_events(service, orders, new_sku):
-    official = json.loads(gzip.decompress((ROOT / "tests/data/asyncapi-3.0.0.schema.json.gz").read_bytes()))
+    official = json.loads(gzip.decompress((ROOT / "tests/system/api/data/asyncapi-3.0.0.schema.json.gz").read_bytes()))
     document = service.get("/asyncapi.json")
     validator = jsonschema.Draft7Validator(official)
     validator.validate(document)
