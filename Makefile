@@ -37,14 +37,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/orderflow contracts --strict
 
 lock:
 	$(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 \
-		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+		--no-header --annotation-style line --output-file requirements.lock pyproject.toml
 
 .venv/installed: pyproject.toml requirements.lock
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint requirements.lock --editable ".[local,peers,dev]"
+		--constraint requirements.lock --all-extras --requirement pyproject.toml --editable .
 	touch $@

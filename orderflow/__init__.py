@@ -1,1 +1,1 @@
-"""The command line. `tooling`, `journey`, `audit`, `bench` and `drills` go with the example; a fork keeps the rest."""
+"""The command line."""

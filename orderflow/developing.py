@@ -1,11 +1,12 @@
 """The commands of the working day, which run on a developer's own machine."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orderflow.console import RelayMode, ServiceArgument, local_stack
+from orderflow.console import RelayMode, ServiceArgument, local_stack, of_the_example, out
 
 app = typer.Typer()
 
@@ -96,3 +97,23 @@ def revision(
         from orderflow.revision import write
 
         write(service, message)
+
+
+@app.command()
+def contracts(
+    record: Annotated[bool, typer.Option("--record", help="Add new types and compatible changes.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also exit 1 if there is something to record.")] = False,
+) -> None:
+    """Compare every event and job with its recorded schema. Exit 1: a change would break a reader or a stored one."""
+    from orderflow.contracts import run
+
+    raise typer.Exit(run(record=record, strict=strict))
+
+
+@app.command(hidden=not find_spec("orderflow.removal"))
+def remove_example() -> None:
+    """Take out the orders and the warehouse, with all that is only theirs."""
+    if removal := of_the_example("removal"):
+        removal.run()
+    else:
+        out.print("The example has been removed already.")

@@ -79,6 +79,18 @@ def _compose(text: str, service: Service) -> str:
     return _insert(text, r"^(?=  prometheus:|volumes:)", entry, "the end of its services")
 
 
+def _kubernetes(text: str, service: Service) -> str:
+    text = _append(text, r"^resources: \[", service.name, "resources")
+    if "- name: peers\n" not in text:
+        return text
+    peers = ",".join(f"http://{name.lower()}-api" for name in re.findall(r"(?m)^ +- (\w+)_CONSOLE_PEERS=", text))
+    text = re.sub(
+        r"_CONSOLE_PEERS=(.*)", lambda found: f"{found[0]}{',' if found[1] else ''}http://{service.name}-api", text
+    )
+    entry = f"      - {service.env_prefix}CONSOLE_PEERS={peers}\n"
+    return _insert(text, r"name: peers\n +literals:\n(?: +- .*\n)*", entry, "the list of peers")
+
+
 def _scrape_targets(text: str, service: Service) -> str:
     target = f'      - targets: ["{service.name}:8000"]\n        labels: {{service: {service.name}}}\n'
     return _insert(text, r"^    static_configs:\n(?:      .*\n)*", target, "static_configs")
@@ -89,6 +101,6 @@ _LISTS: dict[str, Callable[[str, Service], str]] = {
     "pyproject.toml": _import_contracts,
     "docker-compose.yml": _compose,
     "deploy/compose/databases.sql": lambda text, service: f"{text}\n{fill('database', service)}",
-    KUBERNETES: lambda text, service: _append(text, r"^resources: \[", service.name, "resources"),
+    KUBERNETES: _kubernetes,
     "deploy/prometheus/prometheus.yml": _scrape_targets,
 }

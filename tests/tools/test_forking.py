@@ -8,21 +8,17 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from orderflow.scaffold import _write_all
-from shared.contracts.services import SERVICES
+from orderflow.scaffold import write_all
 from shared.testing.deployment import clean_environment
 from shared.testing.processes import Process
 from shared.testing.waiting import until
 from tests.support import ROOT
-from tests.tools.fork import BIN, Fork
-
-NAMES = {service.name for service in SERVICES}
-only_in_the_original = pytest.mark.skipif({"orders", "warehouse"} != NAMES, reason="this fork has its own services")
+from tests.tools.fork import BIN, Fork, only_in_the_original
 
 
 @pytest.fixture
 def fork(tmp_path):
-    return Fork(tmp_path / "fork")
+    return Fork(tmp_path)
 
 
 @only_in_the_original
@@ -32,12 +28,21 @@ def test_guide_adds_the_payments_service(fork):
     assert len(fork.written_by_hand) < 100
     [migration] = fork.root.glob("migrations/payments/0002_add_payments.py")
     assert re.findall(r'op\.(\w+)\(\s*"(\w+)"', migration.read_text()) == [("create_table", "payment")]
+
+    jobs = fork.root / "payments_service/jobs.py"
+    recorded = jobs.read_text()
+    jobs.write_text(recorded.replace("order_id: UUID", "payment_id: UUID"))
+    refused = fork.orderflow("contracts")
+    assert (refused.returncode, refused.stdout.splitlines()[0]) == (1, "payments: the job give_up.v1 breaks:")
+    jobs.write_text(recorded)
+    fork.follow("Change an event or a job")
     fork.pytest(
         "tests/test_payments_service.py",
         "tests/tools/payments_checks.py",
         "tests/test_models.py::test_models_and_migrations_agree[payments]",
         "tests/tools/test_deploy_files.py::test_compose_passes_on_optional_settings_and_names_each_peer",
         "tests/tools/test_deploy_files.py::test_manifests_build_into_the_same_commands_as_compose",
+        "tests/tools/test_deploy_files.py::test_manifests_name_each_peer",
     )
     fork.lint()
 
@@ -53,6 +58,8 @@ def test_new_service_that_cannot_be_made_gets_one_line_and_changes_nothing(fork)
         (["audits"], "migrations/audits exists"),
         (["postgres"], "means something else"),
         (["ledger", "--subscribes-to=orders"], "The topics are: order,"),
+        (["ledger", "--subscribes-to=warehouse"], "The topics are: order,"),
+        (["ledger", "--subscribes-to=invoice.paid.v1"], "first word"),
         (["ledger"], "prometheus.yml"),
     ):
         done = fork.orderflow("new-service", *arguments)
@@ -65,19 +72,13 @@ def test_new_service_that_cannot_be_made_gets_one_line_and_changes_nothing(fork)
 def test_new_service_undoes_its_files_when_one_cannot_be_written(tmp_path):
     (tmp_path / "list").write_bytes(b"as it was\r\n")
     with pytest.raises(NotADirectoryError):
-        _write_all({tmp_path / "new/file": "", tmp_path / "list": "changed", tmp_path / "list/impossible": ""})
+        write_all({tmp_path / "new/file": "", tmp_path / "list": "changed", tmp_path / "list/impossible": ""})
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("list", b"as it was\r\n")]
 
 
 @pytest.fixture
 def bare_fork(fork):
-    """With the example removed, and an untouched new service in its place."""
-    fork.follow("Remove the example")
-    # The original is installed too, and would otherwise stand in for a package that was removed.
-    for package in ("order_service", "warehouse_service"):
-        (fork.root.parent / f"{package}.py").write_text("raise ImportError('it was removed')\n")
-    fork.env["PYTHONPATH"] += f":{fork.root.parent}"
-    fork.run("orderflow", "new-service", "tickets")
+    fork.remove_example()
     return fork
 
 
@@ -85,6 +86,8 @@ def bare_fork(fork):
 def test_what_is_left_without_the_example_passes(bare_fork):
     """Every test that is left is imported and finds its fixtures. Of tests/shared, which has just run in the repository
     itself, only a sample runs again, unless ALL_OF_CORE is set, as `make test-removal` does."""
+    bare_fork.follow("Routes, schedules and replicas")
+    (bare_fork.root / "tests/test_tickets_further.py").write_text((ROOT / "tests/tools/tickets_checks.py").read_text())
     bare_fork.pytest("--setup-plan", "-m", "")
     sample = ["tests/shared/runtime/test_round_trip.py", "tests/shared/test_public_names.py"]
     core = ["--numprocesses=2", "tests/shared"] if os.getenv("ALL_OF_CORE") else sample
@@ -102,6 +105,7 @@ def test_tests_of_shared_never_name_the_example():
 @only_in_the_original
 def test_reload_follows_code_settings_and_migrations_and_outlives_a_syntax_error(bare_fork, request):
     fork, log = bare_fork, bare_fork.root / "up.log"
+    assert fork.orderflow("new-service", "tickets", "--subscribes-to=invoice").returncode == 0
     routes, models = (fork.root / f"tickets_service/{name}.py" for name in ("routes", "models"))
     sound = routes.read_text()
     routes.write_text("def (")

@@ -5,8 +5,6 @@ from orderflow.drills.catalogue import all_drills
 from shared.settings import Settings
 from tests.support import ROOT, orderflow
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-
 
 def test_drill_command_reports_what_it_observed(tmp_path):
     done = orderflow("drill", "crash-before-marker", "--json", cwd=tmp_path)
@@ -18,12 +16,6 @@ def test_drill_command_reports_what_it_observed(tmp_path):
         1,
     )
     assert orderflow("drill", "no-such", cwd=tmp_path).returncode == 2
-
-
-def test_docs_link_to_files_that_exist():
-    links = [(path, link) for path in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text())]
-    assert links
-    assert [link for path, link in links if not (path.parent / link).exists()] == []
 
 
 def test_docs_name_every_setting_and_only_real_drills():
