@@ -18,7 +18,17 @@ from tests.tools.fork import Fork, only_in_the_original
 pytestmark = only_in_the_original
 
 # What is run or loaded by its name, and never imported.
-NOT_IMPORTED = {"httpx2", "import-linter", "mypy", "pytest-xdist", "ruff", "tzdata", "uv"}
+NOT_IMPORTED = {
+    "fastapi-swagger",
+    "httpx2",
+    "import-linter",
+    "mypy",
+    "pytest-xdist",
+    "ruff",
+    "types-psutil",
+    "tzdata",
+    "uv",
+}
 EXAMPLE = r"\b(orders|warehouse|ORDERS|WAREHOUSE)(\b|_)"
 
 
