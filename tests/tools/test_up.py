@@ -1,8 +1,11 @@
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
+import sysconfig
+from pathlib import Path
 
 import httpx
 import psutil
@@ -34,28 +37,42 @@ def _only_the_example(tmp_path_factory, monkeypatch):
     monkeypatch.setenv(SERVICES_VARIABLE, "example:SERVICES")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_copy_reserves_an_order(tmp_path, source):
-    """The one from git has also been renamed, as docs/forking.md says."""
-    fork, venv = Fork(tmp_path / "clone"), tmp_path / "venv"
-    clone, name = fork.root, PROJECT
-    if source == "wheel":
-        run(BIN / "uv", "build", "--wheel", cwd=clone)
-        url = next(clone.glob("dist/*.whl")).as_uri()
-    else:
-        if name == "orderflow":
-            fork.follow("Rename the project")
-            name = "acme"
-        run("sh", "-c", "git init && git add . && git -c user.name=test -c user.email= commit -m test", cwd=clone)
-        url = f"git+{clone.as_uri()}"
-    run(BIN / "uv", "venv", f"--python={sys.executable}", venv, cwd=tmp_path)
-    install = [BIN / "uv", "pip", "install", f"--python={venv}", f"--constraint={ROOT / 'requirements.lock'}"]
-    if source == "wheel":
-        run(*install, f"{name} @ {url}", cwd=tmp_path)
-        run(venv / "bin/python", "-c", "import order_service.main, orderflow.audit.report", cwd=tmp_path)
-        assert "[local]" in run(venv / "bin/orderflow", "up", cwd=tmp_path, check=False).stderr
-    run(*install, f"{name}[local] @ {url}", cwd=tmp_path)
-    assert "is reserved" in run(venv / "bin" / name, "up", "--once", "--port=0", cwd=tmp_path).stdout
+def install(requirement, venv):
+    """Into an environment that has nothing else. Returns the folder of its commands."""
+    if not venv.exists():
+        run(BIN / "uv", "venv", f"--python={sys.executable}", venv, cwd=venv.parent)
+    options = f"--python={venv}", f"--constraint={ROOT / 'requirements.lock'}"
+    run(BIN / "uv", "pip", "install", *options, requirement, cwd=venv.parent)
+    # Saves compiling the libraries again. Python uses such a file only beside the source that it was made from.
+    ours, theirs = Path(sysconfig.get_path("purelib")), next(venv.glob("lib/*/site-packages"))
+    for folder in [Path(each) for each, _, _ in os.walk(theirs)]:
+        compiled = folder.relative_to(theirs) / "__pycache__"
+        if (ours / compiled).exists() and not (theirs / compiled).exists():
+            shutil.copytree(ours / compiled, theirs / compiled, copy_function=shutil.copyfile)
+    return venv / "bin"
+
+
+def test_renamed_copy_installed_from_git_reserves_an_order(tmp_path):
+    fork, name = Fork(tmp_path / "clone"), PROJECT
+    if name == "orderflow":
+        fork.follow("Rename the project")
+        name = "acme"
+    run("sh", "-c", "git init && git add . && git -c user.name=test -c user.email= commit -m test", cwd=fork.root)
+    commands = install(f"{name}[local] @ git+{fork.root.as_uri()}", tmp_path / "venv")
+    assert "is reserved" in run(commands / name, "up", "--once", "--port=0", cwd=tmp_path).stdout
+
+
+@pytest.fixture
+def from_wheel(tmp_path_factory):
+    """The command, as a wheel installs it. On the way, it checks what works without the extra `local`."""
+    folder = tmp_path_factory.mktemp("wheel")
+    clone = Fork(folder / "clone").root
+    run(BIN / "uv", "build", "--wheel", cwd=clone)
+    wheel = next(clone.glob("dist/*.whl")).as_uri()
+    commands = install(f"{PROJECT} @ {wheel}", folder / "venv")
+    run(commands / "python", "-c", "import order_service.main, orderflow.audit.report", cwd=folder)
+    assert "[local]" in run(commands / "orderflow", "up", cwd=folder, check=False).stderr
+    return install(f"{PROJECT}[local] @ {wheel}", folder / "venv") / PROJECT
 
 
 def test_taken_port_is_named(tmp_path):
@@ -70,9 +87,9 @@ def test_taken_port_is_named(tmp_path):
 def up(tmp_path):
     started = []
 
-    def start(*options):
+    def start(command, *options):
         log = tmp_path / f"up-{len(started)}.log"
-        started.append(Process([BIN / "orderflow", "up", "--port=0", *options], log, clean_environment()))
+        started.append(Process([command, "up", "--port=0", *options], log, clean_environment()))
         started[-1].spawn()
         started[-1].wait_until("the journey", lambda: "Ctrl-C" in log.read_text())
         return started[-1], log.read_text(), psutil.Process(started[-1].pid).children(recursive=True)
@@ -82,8 +99,22 @@ def up(tmp_path):
         process.kill()
 
 
-def test_readme_session_works_and_its_data_stays_and_no_process_does(up, tmp_path):
-    process, output, family = up()
+def check_switches(process, output, folder):
+    orders = re.search("orders: (http.*)", output)[1]
+    assert "choose one of: orders, warehouse, postgres, rabbitmq" in orderflow("stop", "shop", cwd=folder).stderr
+
+    [warehouse] = [each for each in psutil.Process(process.pid).children() if "warehouse" in each.cmdline()]
+    warehouse.kill()
+    process.wait_until("the notice", lambda: "`orderflow start warehouse` starts it" in process.log.read_text())
+    for action, expected in (("stop", 503), ("start", 200)):
+        assert orderflow(action, " Postgres", cwd=folder).returncode == 0
+        assert httpx.get(f"{orders}/readyz", trust_env=False).status_code == expected
+
+
+def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wheel, tmp_path):
+    """The first run is the wheel's, and the second this checkout's."""
+    process, output, family = up(from_wheel)
+    assert "is reserved" in output
     pids = {child.pid for child in family}
     listening = {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"}
     assert listening - {"::1"} == {"127.0.0.1"}
@@ -105,18 +136,22 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, tmp_pat
     assert "/problems/" not in answers
     assert "Checked 3 orders: the databases agree." in answers
 
+    family += psutil.Process(process.pid).children(recursive=True)
     assert process.stop(60, signal.SIGINT) == 0
     assert not any(map(reaper.is_running, family))
 
-    process, output, family = up("--relay-mode=cdc")
+    process, output, family = up(BIN / "orderflow", "--relay-mode=cdc")
     assert "MUG-1 has 8 reserved" in output  # Two for each of the three earlier orders, and two for this one.
     assert [
         line for line in settings.splitlines() if line not in (tmp_path / ".orderflow/settings.env").read_text()
     ] == []
+    check_switches(process, output, tmp_path)
+    family += psutil.Process(process.pid).children(recursive=True)
     psutil.Process(process.pid).kill()
     until("the servers to follow their launcher", lambda: not any(map(reaper.is_running, family)))
 
-    assert "no local stack is running" in orderflow("psql", "orders", cwd=tmp_path).stderr
+    for command in ("psql", "stop"):
+        assert "no local stack is running" in orderflow(command, "orders", cwd=tmp_path).stderr
     assert orderflow("reset", cwd=tmp_path).returncode == 1  # It asks, and gets no answer.
     for stranger in (tmp_path / ".orderflow/notes.txt", tmp_path / ".orderflow/logs/mine.log"):
         stranger.touch()
