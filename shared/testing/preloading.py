@@ -1,7 +1,8 @@
 """Starts `python -m MODULE` in a fraction of the time, for tests, which start hundreds of processes.
 
-Run as a script, it imports the libraries once and then forks for each request. The project's own code is imported
-afresh in every child, which is a process like any other, with its own environment, folder and signals.
+Run as a script, it imports the libraries once and then forks for each request. The child is a process like any other,
+with its own environment, folder and signals. It imports the project's code afresh, except that a replica of this very
+checkout finds `shared` loaded.
 """
 
 import atexit
@@ -29,13 +30,24 @@ LIBRARIES = (
 )
 # From before any test has changed it. Each child has a PYTHONPATH of its own.
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+def _import_path(env: Mapping[str, str], cwd: str) -> list[str]:
+    return [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+
+
+def _also_preloaded(arguments: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, ...]:
+    """Importing `shared` is half of a replica's start. A copy or an earlier release must import its own."""
+    roots = {Path(cwd, each).resolve() for each in _import_path(env, cwd) if Path(cwd, each, "shared").is_dir()}
+    return ("shared.app",) if arguments[:2] == ["orderflow", "serve"] and roots <= {_ROOT} else ()
 
 
 @cache
-def _server() -> socket.socket:
+def _server(*modules: str) -> socket.socket:
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-P", __file__]
+        command = [sys.executable, "-P", __file__, *modules]
         server = subprocess.Popen(
             command, env=_ENVIRONMENT, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
         )
@@ -50,11 +62,14 @@ class Forked:
     def __init__(
         self, arguments: Sequence[object], env: Mapping[str, str] | None, cwd: Path, stdout: IO[Any], stderr: IO[Any]
     ) -> None:
+        request = list(map(str, arguments)), dict(os.environ if env is None else env), str(cwd)
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(_server(), [b"."], [theirs.fileno(), stdout.fileno(), stderr.fileno()])
+            socket.send_fds(
+                _server(*_also_preloaded(*request)), [b"."], [theirs.fileno(), stdout.fileno(), stderr.fileno()]
+            )
         self._parent, self._asking = Connection(ours.detach()), threading.Lock()
-        self._parent.send((list(map(str, arguments)), dict(os.environ if env is None else env), str(cwd)))
+        self._parent.send(request)
         self.pid: int = self._parent.recv()
         self.returncode: int | None = None
 
@@ -104,8 +119,10 @@ def _stand_in_as_parent(launcher: Connection, child: int) -> None:
 
 
 def _serve() -> None:
-    for library in LIBRARIES.split():
-        import_module(library)
+    sys.path.insert(0, str(_ROOT))
+    for module in (*LIBRARIES.split(), *sys.argv[1:]):
+        import_module(module)
+    sys.path.pop(0)
     gc.freeze()
     link, stdout, stderr = _fork_for_each_request()
     with Connection(link) as launcher:
@@ -118,7 +135,7 @@ def _serve() -> None:
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    sys.path[:0] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+    sys.path[:0] = _import_path(env, cwd)
     sys.argv[:] = arguments
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from shared.testing.processes import Process
+from tests.support import orderflow
 
 PROGRAM = """
 import json, os, signal, sys
@@ -31,3 +32,12 @@ def test_process_has_its_own_surroundings_and_exit_code(tmp_path, request, prelo
     process.wait_until("its report", lambda: process.log.read_text().endswith("\n"))
     assert json.loads(process.log.read_text()) == [["a b"], "red", None, str(tmp_path), "", [], True]
     assert process.stop(how=ending) == code
+
+
+def test_replica_of_another_checkout_runs_its_own_shared(tmp_path):
+    for package in ("orderflow", "shared"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("")
+    (tmp_path / "orderflow/__main__.py").write_text("import shared; print(shared.__file__)")
+    done = orderflow("serve", cwd=tmp_path / "shared", env={"PYTHONPATH": str(tmp_path)})
+    assert done.stdout == f"{tmp_path}/shared/__init__.py\n"
