@@ -1,10 +1,10 @@
-"""Looking at, and sending back, what a consumer could not store.
+"""Looking at, sending back and dropping what a consumer could not store.
 
 A letter is never nacked: that counts as a failed delivery, and a policy's `delivery-limit` would soon delete it.
 It is copied, to the back of its queue or to the service's, and acknowledged once the broker has confirmed the copy.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from typing import cast
 
 from aio_pika import IncomingMessage
@@ -20,6 +20,8 @@ from shared.topology import Service
 # CC and BCC would send the copy to other queues as well. The others are the broker's own counts.
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count")
 _KEPT_PROPERTIES = ("app_id", "content_encoding", "content_type", "correlation_id", "message_id", "timestamp", "type")
+# The header of a letter that an operator has been shown. No other can be dropped.
+_SHOWN = "x-shown"
 
 
 async def take(broker: BrokerConnection, service: Service, limit: int | None = None) -> AsyncIterator[IncomingMessage]:
@@ -37,14 +39,42 @@ async def take(broker: BrokerConnection, service: Service, limit: int | None = N
         yield letter
 
 
-async def rotate(broker: BrokerConnection, service: Service, limit: int) -> AsyncIterator[IncomingMessage]:
-    """Yields the first dead letters, and puts each at the back. After all of them, the queue is as it was."""
+async def rotate(
+    broker: BrokerConnection, service: Service, limit: int, shown: Container[int]
+) -> AsyncIterator[IncomingMessage]:
+    """Yields the first dead letters, and puts each at the back. After all of them, the queue is as it was.
+
+    Those at the places `shown`, counted from 0, are marked as shown.
+    """
+    place = 0
     async for letter in take(broker, service, limit):
-        if not await _move(broker, letter, service.dead_letter_queue, _copy(letter)):
-            # The queue is at its length limit. The consumer will reject the letter again, and the broker then holds
-            # it until there is room.
-            await _send_back(broker, service, letter)
+        await _put_at_back(broker, service, letter, is_shown=place in shown)
+        place += 1
         yield letter
+
+
+async def discard_shown(broker: BrokerConnection, service: Service, message_ids: Container[str | None] | None) -> int:
+    count = 0
+    async for letter in take(broker, service):
+        if letter.headers.get(_SHOWN) and (message_ids is None or letter.message_id in message_ids):
+            with broker.deadline():
+                await letter.ack()
+            count += 1
+        else:
+            await _put_at_back(broker, service, letter, is_shown=False)
+    # An acknowledgement gets no answer. This does, and only after the broker has read what came before it.
+    await queues.depth(broker, service.dead_letter_queue)
+    return count
+
+
+async def _put_at_back(broker: BrokerConnection, service: Service, letter: IncomingMessage, *, is_shown: bool) -> None:
+    copy = _copy(letter)
+    if is_shown:
+        copy.headers[_SHOWN] = True
+    if not await _move(broker, letter, service.dead_letter_queue, copy):
+        # The queue is at its length limit. The consumer will reject the letter again, and the broker then holds
+        # it until there is room.
+        await _send_back(broker, service, letter)
 
 
 async def requeue(broker: BrokerConnection, service: Service) -> int:

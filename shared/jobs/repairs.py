@@ -1,52 +1,82 @@
 """What an operator can do to jobs."""
 
-from datetime import datetime
+from typing import Any
 from uuid import UUID
 
+from sqlalchemy import Row
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.database import Database, execute
+from shared.ids import new_id
 from shared.refusals import Conflict, NotFound
+from shared.runner.choice import Choice, Retried
 
-_FRESH_ATTEMPTS = """
-UPDATE worker_jobs SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now()
+_RETRY = """
+UPDATE worker_jobs
+SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now(), retried_at = now()
+"""
+# One that is locked or running is being tried now.
+_RETRY_CHOSEN = f"""
+WITH retried AS (
+    {_RETRY} WHERE id = ANY (ARRAY (
+        SELECT id FROM worker_jobs WHERE {{chosen}} AND state <> 'running' FOR UPDATE SKIP LOCKED))
+    RETURNING 1)
+SELECT count(*), now() FROM retried
+"""
+_RUN_NOW = """
+UPDATE worker_jobs SET run_at = worker_now(), key = CASE WHEN %(is_tick)s THEN NULL ELSE key END WHERE id = %(id)s
+"""
+# A tick that runs early hands its time and its key to a new one, so that the schedule misses none.
+_KEEP_TICK = """
+INSERT INTO worker_jobs (id, type, key, payload, run_at)
+SELECT %(new_id)s, type, type, payload, %(at)s FROM worker_jobs WHERE id = %(id)s
+"""
+_LOCK = """
+SELECT state, finished_at, run_at, run_at > worker_now() AS is_early,
+    coalesce(key = type AND starts_with(type, 'schedule.'), false) AS is_tick
+FROM worker_jobs WHERE id = %(id)s FOR UPDATE
+"""
+# A call that is under way loses its lease, and with it whatever it has yet to commit.
+_DISCARD = """
+UPDATE worker_jobs SET state = 'discarded', finished_at = now(), lease_token = NULL, discarded_by = %(operator)s
 """
 
 
-async def _lock_unfinished(session: AsyncSession, job_id: UUID) -> str:
-    statement = "SELECT state, finished_at FROM worker_jobs WHERE id = %(id)s FOR UPDATE"
-    for state, finished_at in await execute(session, statement, id=job_id):
-        if finished_at:
-            raise Conflict("job-finished", f"The job is already {state}.")
-        return str(state)
+async def _lock_unfinished(session: AsyncSession, job_id: UUID) -> Row[*tuple[Any, ...]]:
+    for job in await execute(session, _LOCK, id=job_id):
+        if job.finished_at:
+            raise Conflict("job-finished", f"The job is already {job.state}.")
+        return job
     raise NotFound("There is no such job.")
 
 
 async def retry(session: AsyncSession, job_id: UUID) -> None:
     async with session.begin():
-        if (state := await _lock_unfinished(session, job_id)) not in ("failed", "retrying"):
-            raise Conflict("job-not-failed", f"The job is {state}, and a retry never makes a job start early.")
-        await execute(session, _FRESH_ATTEMPTS + " WHERE id = %(id)s", id=job_id)
+        job = await _lock_unfinished(session, job_id)
+        if job.state == "running":
+            raise Conflict("job-not-failed", "The job is running now.")
+        if job.state != "scheduled":
+            await execute(session, _RETRY + " WHERE id = %(id)s", id=job_id)
+        elif job.is_early:
+            await execute(session, _RUN_NOW, id=job_id, is_tick=job.is_tick)
+            if job.is_tick:
+                await execute(session, _KEEP_TICK, id=job_id, new_id=new_id(), at=job.run_at)
 
 
-async def retry_failed(database: Database, job_type: str | None, since: datetime | None) -> int:
+async def retry_all(database: Database, choice: Choice) -> Retried:
     async with database.long_transaction() as connection:
-        cursor = await connection.execute(
-            f"{_FRESH_ATTEMPTS} WHERE state = 'failed' AND (%(type)s::text IS NULL OR type = %(type)s)"
-            " AND (%(since)s::timestamptz IS NULL OR created_at >= %(since)s)",
-            {"type": job_type, "since": since},
-        )
-    return cursor.rowcount
+        cursor = await connection.execute(_RETRY_CHOSEN.format(chosen=choice.condition), choice.parameters)
+        [row] = await cursor.fetchall()
+    return Retried._make(row)
 
 
 async def discard(session: AsyncSession, job_id: UUID, operator: str) -> None:
-    """A call that is under way loses its lease, and with it whatever it writes."""
     async with session.begin():
         await _lock_unfinished(session, job_id)
-        await execute(
-            session,
-            "UPDATE worker_jobs SET state = 'discarded', finished_at = now(), lease_token = NULL, discarded_by = %(by)s"
-            " WHERE id = %(id)s",
-            id=job_id,
-            by=operator,
-        )
+        await execute(session, _DISCARD + " WHERE id = %(id)s", id=job_id, operator=operator)
+
+
+async def discard_all(database: Database, choice: Choice, operator: str) -> int:
+    async with database.long_transaction() as connection:
+        statement = f"{_DISCARD} WHERE {choice.condition}"
+        return (await connection.execute(statement, choice.parameters | {"operator": operator})).rowcount

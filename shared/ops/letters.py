@@ -1,6 +1,6 @@
 """Dead letters as an operator sees them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Annotated
@@ -45,7 +45,7 @@ def _error(letter: AbstractIncomingMessage) -> str:
         consumer.read(letter)
     except ValueError as cause:
         return describe(cause)
-    return "None now: requeue it."
+    return "It can be stored now, so requeue it."
 
 
 def _dead_at(letter: AbstractIncomingMessage) -> datetime | None:
@@ -55,18 +55,18 @@ def _dead_at(letter: AbstractIncomingMessage) -> datetime | None:
     return None
 
 
-def _entry(letter: AbstractIncomingMessage) -> DeadLetter:
+def _entry(letter: AbstractIncomingMessage, with_body: bool) -> DeadLetter:
     return DeadLetter(
         message_id=letter.message_id,
         dead_at=_dead_at(letter),
-        body=letter.body[:SHOWN_BODY_BYTES].decode(errors="backslashreplace"),
+        body=letter.body[:SHOWN_BODY_BYTES].decode(errors="backslashreplace") if with_body else None,
         body_bytes=len(letter.body),
         body_is_cut=len(letter.body) > SHOWN_BODY_BYTES,
-        error=_error(letter),
+        error=_error(letter) if with_body else _error(letter).partition(":")[0],
     )
 
 
-async def look(runtime: Runtime, request: PageRequest) -> DeadLetters:
+async def look(runtime: Runtime, request: PageRequest, *, with_bodies: bool) -> DeadLetters:
     """A queue can only be read from its head, so the cursor is the number of letters already shown."""
     service, shown = runtime.service, request.after(_OFFSET) or 0
     if not service.subscribes_to:
@@ -75,7 +75,8 @@ async def look(runtime: Runtime, request: PageRequest) -> DeadLetters:
     async with _alone(runtime) as broker:
         total = await queues.depth(broker, service.dead_letter_queue)
         skip, count = (shown, total) if total <= MAX_ROUND else (0, min(limit, total - shown))
-        entries = [_entry(each) async for each in dead_letters.rotate(broker, service, count)]
+        marked = range(skip, skip + limit) if with_bodies else ()
+        entries = [_entry(each, with_bodies) async for each in dead_letters.rotate(broker, service, count, marked)]
     items = entries[skip : skip + limit]
     shown += len(items)
     return DeadLetters(items=items, next_cursor=cursor_for(shown) if shown < total else None, total=total)
@@ -86,3 +87,12 @@ async def requeue(runtime: Runtime) -> int:
         return 0
     async with _alone(runtime) as broker:
         return await dead_letters.requeue(broker, runtime.service)
+
+
+async def discard(runtime: Runtime, message_ids: Collection[str] | None) -> int:
+    if not runtime.service.subscribes_to:
+        return 0
+    async with _alone(runtime) as broker:
+        return await dead_letters.discard_shown(
+            broker, runtime.service, None if message_ids is None else set(message_ids)
+        )

@@ -1,11 +1,12 @@
 """Messages and jobs as an operator sees them, oldest first."""
 
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
 from pydantic_core import from_json
-from sqlalchemy import ColumnElement, Text, case, cast, func, literal_column, text
+from sqlalchemy import ColumnElement, Text, case, cast, func, literal_column, null, text, type_coerce
 from sqlmodel import SQLModel, col
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select
@@ -13,11 +14,15 @@ from sqlmodel.sql.expression import Select
 from shared.events.envelope import MAX_EVENT_BYTES, Envelope
 from shared.inbox.models import InboxMessage
 from shared.jobs.models import StoredJob
-from shared.ops.schemas import InboxEntry, JobEntry, OutboxEntry
+from shared.ops.schemas import InboxEntry, JobEntry, OriginEntry, OutboxEntry
 from shared.ops.status import FIRST_JOBS
+from shared.origin import Origin
 from shared.outbox.models import OutboxMessage
+from shared.runner.choice import CAUSE, IS_FAILING
 from shared.values import Moment, spellings
 from shared.web.paging import Keyset, Page, PageRequest
+
+SHOWN_OF_LARGE_PAYLOAD = 10_000
 
 _BEHIND = """
 CASE WHEN {table}.state IN {unfinished} THEN (
@@ -40,47 +45,67 @@ _OVERDUE = f"""(
     OR state = 'running' AND leased_until < now()
 )"""
 
+# True of every row. It shows the planner that a rare type can be found through the partial indexes.
+_IN_ANY_STATE: dict[type[SQLModel], str] = {
+    InboxMessage: "(state IN ('processed', 'ignored', 'discarded') OR state IN ('waiting', 'retrying', 'failed'))",
+    StoredJob: "(state IN ('done', 'cancelled', 'discarded') OR state IN ('scheduled', 'retrying')"
+    " OR state IN ('running', 'failed'))",
+}
+_UNFINISHED = ("pending", "waiting", "scheduled", "running", "retrying", "failed")
+
 
 def _query(
     table: type[SQLModel], entry: type[BaseModel], filters: dict[str, Any], **computed: ColumnElement[Any]
 ) -> Select[Any]:
     """Selects the entry's fields: from `computed`, or else from the table's column of that name."""
+    computed["cause"] = literal_column(CAUSE)
     plain = [getattr(table, name) for name in entry.model_fields if name not in computed and hasattr(table, name)]
-    matching = [
-        getattr(table, name).in_(spellings(value) if name == "subject" else [value])
-        for name, value in filters.items()
-        if value is not None
-    ]
-    return Select[Any](*plain, *(value.label(name) for name, value in computed.items())).where(*matching)
+    query = Select[Any](*plain, *(value.label(name) for name, value in computed.items()))
+    for name, value in filters.items():
+        if value is not None:
+            column = computed[name] if name == "cause" else getattr(table, name)
+            query = query.where(column.in_(spellings(value) if name == "subject" else [value]))
+    if filters.get("cause") and not filters.get("state"):
+        return query.where(text(IS_FAILING))
+    return query.where(text(_IN_ANY_STATE[table])) if filters.get("type") and not filters.get("state") else query
 
 
-def _by_age(table: Any) -> Keyset:
-    return Keyset((table.created_at, Moment), (table.id, UUID))
+def _by_age(table: Any, filters: dict[str, Any]) -> Keyset:
+    """Unfinished rows, and those of one subject, are found first and then sorted.
+
+    The planner would walk the index by age for them, past every finished row. It cannot if the order is a sum.
+    """
+    is_few = filters.get("state") in _UNFINISHED or any(filters.get(name) for name in ("subject", "cause", "due"))
+    created_at = type_coerce(table.created_at + literal_column("interval '0'"), table.created_at.type)
+    return Keyset((created_at.label("created_at") if is_few else table.created_at, Moment), (table.id, UUID))
 
 
-_OUTBOX_ORDER, _INBOX_ORDER, _JOB_ORDER = _by_age(OutboxMessage), _by_age(InboxMessage), _by_age(StoredJob)
+def _entry_of(origin: Origin) -> OriginEntry | None:
+    return OriginEntry.model_validate(fields) if (fields := origin.fields()) else None
 
 
-def _with_payload(row: Any) -> dict[str, Any]:
-    try:
-        return {**row._asdict(), "payload": from_json(row.payload or "null")}
-    except ValueError:
-        # PostgreSQL stores deeper nesting than this parser reads.
-        return dict(row._asdict())
+def _parsed(row: Any) -> dict[str, Any]:
+    fields = {**row._asdict(), "origin": _entry_of(Origin.from_stored(row.origin))}
+    # PostgreSQL stores deeper nesting than this parser reads. Such a payload is shown as its text.
+    with suppress(ValueError):
+        fields["payload"] = from_json(row.payload or "null")
+    return fields
 
 
 async def outbox(
     session: AsyncSession, request: PageRequest, payload_limit: int = MAX_EVENT_BYTES, **filters: object
 ) -> Page[OutboxEntry]:
+    fits, payload = col(OutboxMessage.payload_bytes) <= payload_limit, cast(OutboxMessage.payload, Text)
     query = _query(
         OutboxMessage,
         OutboxEntry,
         filters,
-        payload=case((col(OutboxMessage.payload_bytes) <= payload_limit, cast(OutboxMessage.payload, Text))),
+        payload=case((fits, payload)),
+        payload_start=case((~fits, func.left(payload, SHOWN_OF_LARGE_PAYLOAD))) if filters.get("id") else null(),
         published_at=func.coalesce(OutboxMessage.first_published_at, OutboxMessage.published_at),
         behind=literal_column(_BEHIND_IN_OUTBOX),
     )
-    return await _OUTBOX_ORDER.page(session, query, request, lambda row: OutboxEntry(**_with_payload(row)))
+    return await _by_age(OutboxMessage, filters).page(session, query, request, lambda row: OutboxEntry(**_parsed(row)))
 
 
 async def inbox(
@@ -88,9 +113,11 @@ async def inbox(
 ) -> Page[InboxEntry]:
     def entry(row: Any) -> InboxEntry:
         if row.body is None:
-            return InboxEntry(**row._asdict(), payload=None, time=None)
+            return InboxEntry(**row._asdict(), payload=None, time=None, origin=None)
         envelope = Envelope.parse(row.body)
-        return InboxEntry(**row._asdict(), payload=envelope.data, time=envelope.time)
+        return InboxEntry(
+            **row._asdict(), payload=envelope.data, time=envelope.time, origin=_entry_of(envelope.origin)
+        )
 
     size = func.octet_length(InboxMessage.body)
     query = _query(
@@ -102,7 +129,7 @@ async def inbox(
         waits_for=literal_column("CASE WHEN state = 'waiting' THEN nullif(coalesce(waits_for, sequence - 1), 0) END"),
         behind=literal_column(_BEHIND_IN_INBOX),
     )
-    return await _INBOX_ORDER.page(session, query, request, entry)
+    return await _by_age(InboxMessage, filters).page(session, query, request, entry)
 
 
 async def jobs(
@@ -117,4 +144,5 @@ async def jobs(
     query = _query(StoredJob, JobEntry, filters, payload=case((size <= payload_limit, payload)), payload_bytes=size)
     if due:
         query = query.where(text(_OVERDUE))
-    return await _JOB_ORDER.page(session, query, request, lambda row: JobEntry(**_with_payload(row)))
+    order = _by_age(StoredJob, filters | {"due": due})
+    return await order.page(session, query, request, lambda row: JobEntry(**_parsed(row)))

@@ -15,10 +15,13 @@ from shared.settings import Settings
 from shared.web.paging import PAGE_BYTES
 
 # Well within the console's own limit, so that a silent peer is never taken for a silent service.
-PEER_ANSWER_SECONDS = 4
+PEER_ANSWER_SECONDS = 8
 
 _MAX_ANSWER_BYTES = 4 * PAGE_BYTES
-_ROUTES = re.compile(r"status|(outbox|inbox)(/[0-9a-f-]{36}/(retry|discard))?|inbox/skip-gaps")
+_ROUTES = re.compile(
+    r"status|activity|find|dead-letters(/(requeue|discard))?|inbox/skip-gaps"
+    r"|(outbox|inbox|jobs)(/(failures|retried|pause|resume)|(/[0-9a-f-]{36})?/(retry|discard))?"
+)
 
 
 def of(runtime: Runtime) -> tuple[str, ...]:
@@ -54,7 +57,8 @@ async def forward(runtime: Runtime, request: Request, peer: str, path: str, fiel
         raise Unavailable("peer-refused", f"{peer} refused the token ({answer.status_code}).")
     if answer.is_redirect or not _is_json_object(body):
         raise Unavailable("peer-unreadable", f"{peer} did not answer as a service does ({answer.status_code}).")
-    return Response(bytes(body), answer.status_code, media_type="application/json")
+    passed_on = {name: value for name, value in answer.headers.items() if name == "location"}
+    return Response(bytes(body), answer.status_code, passed_on, "application/json")
 
 
 def _is_json_object(body: bytearray) -> bool:

@@ -1,26 +1,46 @@
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 from uuid import UUID
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from shared.inbox.models import InboxState
 from shared.jobs.models import JobState
 from shared.outbox.models import OutboxState
-from shared.values import Moment, Name
+from shared.runner.choice import Choice
+from shared.values import Moment, Name, Text
 from shared.web.paging import Page
 from shared.web.routing import RequestBody
 
+Box = Literal["outbox", "inbox", "jobs"]
+TypeName = Annotated[Name, AfterValidator(str.strip), Field(examples=["invoice.paid.v1"])]
 
-class _Row(BaseModel):
+
+class OriginEntry(BaseModel):
+    actor: str | None = Field(default=None, description="The token subject that began the chain")
+    correlation_id: str | None = None
+    causation_id: str | None = Field(default=None, description="The event or job whose code added this")
+    baggage: dict[str, str] = Field(default={}, description="Empty without the scope `ops`")
+
+
+class Entry(BaseModel):
     id: UUID
     type: str
+    subject: str | None
+    origin: OriginEntry | None
     attempts: int
-    last_error: str | None
-    payload: Any = Field(description="Null when it is larger than `payload_limit`")
+    cause: str | None = Field(description="The last error, with a # for each id or number")
+    last_error: str | None = Field(description="Null without the scope `ops`")
+    payload: Any = Field(description="Null when it is larger than `payload_limit`, and without the scope `ops`")
     payload_bytes: int = Field(description="In the inbox, with its envelope")
     created_at: datetime
     discarded_by: str | None
+
+    def for_viewer(self) -> Self:
+        """Without what may hold a customer's data."""
+        hidden = [name for name in ("payload", "payload_start", "progress", "last_error") if hasattr(self, name)]
+        origin = self.origin and self.origin.model_copy(update={"baggage": {}})
+        return self.model_copy(update={**dict.fromkeys(hidden), "origin": origin})
 
 
 class Blocker(BaseModel):
@@ -30,14 +50,14 @@ class Blocker(BaseModel):
     state: str
 
 
-class _Message(_Row):
-    subject: str | None
+class _Message(Entry):
     sequence: int | None
     behind: Blocker | None = Field(description="Its aggregate's first unfinished message, if this waits for that one")
 
 
 class OutboxEntry(_Message):
     state: OutboxState
+    payload_start: str | None = Field(description="How a payload that is too large begins, when asked for by `id`")
     published_at: datetime | None = Field(description="The first time, whatever was replayed since")
     replayed_at: datetime | None = Field(description="When an operator last asked to send it again")
     replay_to: list[str] | None = Field(description="The queues that it was replayed to; null for all")
@@ -54,9 +74,10 @@ class InboxEntry(_Message):
     finished_at: datetime | None
 
 
-class JobEntry(_Row):
+class JobEntry(Entry):
     state: JobState
     key: str | None
+    progress: Any = Field(description="That of its last checkpoint")
     run_at: datetime = Field(description="When it is next due, or last was")
     finished_at: datetime | None
 
@@ -64,10 +85,12 @@ class JobEntry(_Row):
 class DeadLetter(BaseModel):
     message_id: str | None = Field(description="One that came without is given an id at the first look")
     dead_at: datetime | None
-    body: str = Field(description="The first 10,000 bytes; those that are not UTF-8 are escaped")
+    body: str | None = Field(
+        description="The first 10,000 bytes, escaped where not UTF-8. Null without the scope `ops`"
+    )
     body_bytes: int
     body_is_cut: bool
-    error: str = Field(description="Why the consumer cannot store it")
+    error: str = Field(description="Why the consumer cannot store it. Without the scope `ops`, only its kind")
 
 
 class DeadLetters(Page[DeadLetter]):
@@ -83,9 +106,59 @@ class Replay(RequestBody):
     to: Name | None = Field(default=None, description="The one subscriber to send to; by default all")
 
 
-class RetryFailed(RequestBody):
-    type: Name | None = Field(default=None, examples=["invoice.paid.v1"])
-    since: Moment | None = None
+class ShownLetters(RequestBody):
+    message_ids: list[str] | None = Field(default=None, description="By default, every letter that has been shown")
+
+
+class OneType(RequestBody):
+    type: TypeName
+
+
+class Pause(BaseModel):
+    type: str
+    paused: bool
+
+
+class RetryJobs(RequestBody):
+    type: TypeName | None = None
+    since: Moment | None = Field(default=None, description="Only those stored since then")
+    cause: Text | None = Field(default=None, description="As `failures` gives it")
+    state: Literal["failed", "retrying"] = "failed"
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(**self.model_dump())
+
+
+class DiscardJobs(RetryJobs):
+    type: TypeName
+
+
+class RetryMessages(RetryJobs):
+    state: Literal["failed", "retrying", "ignored"] = "failed"  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _ignored_needs_a_type(self) -> Self:
+        if self.state == "ignored" and self.type is None:
+            raise ValueError("the state `ignored` needs a `type`")
+        return self
+
+
+class DiscardMessages(RetryMessages):
+    type: TypeName
+
+
+class About(BaseModel):
+    service: str
+    other_services: list[str]
+    peers: tuple[str, ...] = Field(description="CONSOLE_PEERS")
+    caller: str
+    may_repair: bool
+
+
+class Found(BaseModel):
+    subject: str | None = Field(default=None, description="The subject that was meant, or that of the row with the id")
+    id: UUID | None = Field(default=None, description="The row that was meant, if it was an id")
 
 
 SequenceNumber = Annotated[int, Field(ge=1, lt=2**63)]

@@ -29,6 +29,7 @@ REMEMBERED_TOKENS = 1024
 HOW_TO_GET_A_TOKEN = (
     "Get one from your identity provider or, with a JWT_SECRET, from `orderflow token`. `orderflow up` prints some."
 )
+_EXPIRED = "The token has expired. Get a new one."
 
 _subject = TypeAdapter[str](Name)
 
@@ -64,6 +65,24 @@ def _strings(claims: Any, name: str, *, split: bool) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
         raise Unauthenticated(f"The token's `{name}` must be a string or an array of strings.")
     return value
+
+
+def _fault_of(error: Exception) -> str:
+    """In words for the person who has pasted the token."""
+    match error:
+        case jwt.ExpiredSignatureError():
+            return _EXPIRED
+        case jwt.ImmatureSignatureError():
+            return "The token is not valid yet: its `nbf` is in the future."
+        case jwt.InvalidIssuerError():
+            return "The token's `iss` is not this service's JWT_ISSUER."
+        case jwt.MissingRequiredClaimError():
+            return f"The token has no `{error.claim}`."
+        case jwt.InvalidAlgorithmError():
+            return "The token is signed with another algorithm than this service's key has."
+        case jwt.InvalidSignatureError():
+            return "The token's signature is wrong. It was cut short or changed, or is signed with another key."
+    return "The token cannot be read. It may have been cut short or changed: copy all of it again."
 
 
 class _KeySet:
@@ -126,13 +145,14 @@ class Authenticator:
             )
         if token.count(".") != 2 or not token[0].isalnum():
             detail = "The token is not a JWT, which is three parts joined by dots, with no quotes around them."
+            detail += " It may have been cut short."
             raise Unauthenticated(f"{detail} {HOW_TO_GET_A_TOKEN}")
         try:
             caller, expires_at = self._verify_once(token, *await self._key_for(token))
         except (jwt.PyJWTError, RecursionError, OverflowError, TypeError) as error:
-            raise Unauthenticated(f"The token is not valid. {describe(error)}") from None
+            raise Unauthenticated(_fault_of(error)) from None
         if expires_at <= time.time():
-            raise Unauthenticated("The token has expired.")
+            raise Unauthenticated(_EXPIRED)
         return caller
 
     def _verify(self, token: str, key: jwt.PyJWK | str, algorithm: str) -> tuple[Caller, int]:

@@ -4,6 +4,7 @@ from importlib.resources import files
 from typing import Literal
 
 from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
 
 router = APIRouter(include_in_schema=False)
 
@@ -22,6 +23,12 @@ _HEADERS = {
 def _file(name: str) -> Response:
     media_type = _MEDIA_TYPES[name.partition(".")[2]]
     return Response((files(__name__) / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+
+
+@router.get("/")
+async def root() -> Response:
+    """A service's own route for `/` comes before this one. The address is relative, to hold behind a path prefix."""
+    return RedirectResponse("console")
 
 
 @router.get("/console")

@@ -13,6 +13,7 @@ from shared.events.envelope import MAX_BATCH_BYTES
 from shared.inbox import CannotHandle, Inbox, claims, repairs, store
 from shared.inbox.joining import Subscription
 from shared.inbox.messages import FINGERPRINTED_EVENTS, Message
+from shared.runner.choice import Choice
 from shared.runner.places import SLOW_SECONDS
 from shared.runtime.retention import purge_batch
 from shared.values import now
@@ -76,7 +77,7 @@ def test_other_id_at_a_used_sequence_is_kept_for_an_operator(receiver):
     for name in ("before", "after a restore"):
         receiver.deliver(*story(name))
     assert receiver.inbox_states() == ["processed", "failed"]
-    receiver.call(lambda _: repairs.retry_failed(receiver.database, None, None))
+    receiver.call(lambda _: repairs.retry_all(receiver.database, Choice()))
     receiver.deliver()
     assert applied(receiver) == ["before", "after a restore"]
 
@@ -89,7 +90,7 @@ def test_subject_that_is_used_again_after_retention_is_never_dropped_unseen(rece
     receiver.deliver(*first[:-1], second[1])
     receiver.deliver(second[0], *second[2:])
     assert receiver.inbox_states() == ["failed"] * count
-    receiver.call(lambda _: repairs.retry_failed(receiver.database, None, None))
+    receiver.call(lambda _: repairs.retry_all(receiver.database, Choice()))
     receiver.deliver()
     assert applied(receiver)[count:] == [f"new-{n}" for n in range(count)]
 

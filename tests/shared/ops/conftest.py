@@ -3,6 +3,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psycopg
 import pytest
 from psycopg.types.json import Jsonb
 
@@ -16,8 +17,10 @@ from tests.shared.lab import RECEIVER, SERVICES, Note
 from tests.support import ROOT, insert_event
 
 _EMPTY = """
-DELETE FROM outbox_messages; DELETE FROM inbox_messages; DELETE FROM inbox_positions; DELETE FROM worker_jobs;
-DELETE FROM effects; DELETE FROM notebooks; ALTER TABLE effects DROP CONSTRAINT IF EXISTS closed
+DELETE FROM outbox_messages; DELETE FROM inbox_messages; DELETE FROM inbox_positions;
+DELETE FROM worker_jobs WHERE key IS DISTINCT FROM type;
+DELETE FROM effects; DELETE FROM notebooks; ALTER TABLE effects DROP CONSTRAINT IF EXISTS closed;
+UPDATE work_types SET paused_at = NULL, paused_by = NULL
 """
 
 
@@ -35,6 +38,7 @@ class Pair(Deployment):
         self.defaults = {"handler_attempts": 1, "relay_lease_seconds": 2}
         ports = {name: free_port() for name in ("sender", "receiver")}
         self.sender = self.spawn("sender", port=ports["sender"], console_peers=f"http://{LOOPBACK}:{ports['receiver']}")
+        self.environment["RECEIVER_CRON"] = "0 3 1 1 *"
         self.receiver = self.spawn(
             "receiver",
             port=ports["receiver"],
@@ -103,12 +107,28 @@ class Pair(Deployment):
     def open_receiver(self):
         self.sql("receiver", "ALTER TABLE effects DROP CONSTRAINT closed")
 
-    def add_job(self, state, due_in="0 s", kind="unknown.v1", key=None):
+    @contextmanager
+    def effects_locked(self):
+        """Whatever handler or job runs in the receiver hangs meanwhile."""
+        with psycopg.connect(self.servers.database_url(RECEIVER)) as connection:
+            connection.execute("LOCK effects")
+            yield
+
+    def schedule(self):
+        def listed():
+            return next((each for each in self.receiver.get("/ops/activity")["types"] if each["next_tick"]), None)
+
+        return until("the next tick", listed)
+
+    def add_job(self, state, due_in="0 s", kind="unknown.v1", key=None, *, subject=None, error=None, act="behave"):
+        """It has the payload of a chore, which the receiver runs if `kind` is that of one."""
+        payload = Jsonb({"name": subject or "chore", "act": act})
+        error = error or ("declined" if state in ("failed", "retrying") else None)
         self.sql(
             "receiver",
-            "INSERT INTO worker_jobs (id, type, key, payload, state, run_at, last_error)"
-            " VALUES (%s, %s, %s, %s, %s, now() + %s::interval, %s)",
-            *(job_id := new_id(), kind, key, Jsonb({"n": 1}), state, due_in, "declined" if state == "failed" else None),
+            "INSERT INTO worker_jobs (id, type, key, payload, state, run_at, last_error, subject)"
+            " VALUES (%s, %s, %s, %s, %s, now() + %s::interval, %s, %s)",
+            *(job_id := new_id(), kind, key, payload, state, due_in, error, subject),
         )
         return str(job_id)
 

@@ -7,7 +7,7 @@ from aio_pika import Message
 from shared.ops.letters import MAX_ROUND
 from shared.testing.waiting import until
 from tests.shared.lab import RECEIVER, Note, note
-from tests.support import problem
+from tests.support import bearer, problem
 
 QUEUE = RECEIVER.dead_letter_queue
 
@@ -98,3 +98,15 @@ def test_what_a_full_queue_refuses_to_take_back_is_held_by_the_broker(pair):
         until("all to be counted", lambda: stored() >= 15, 20)
     # The broker would offer the held ones again minutes from now, in some other test.
     broker.delete_queues(RECEIVER.queue)
+
+
+def test_discard_drops_only_the_letters_that_an_operator_was_shown(pair):
+    receiver, bodies = pair.receiver, kill(pair, 4)
+    receiver.http.get("/ops/dead-letters", headers=bearer(pair.token("receiver", "v", "ops:read"))).raise_for_status()
+    assert receiver.post("/ops/dead-letters/discard") == {"count": 0}
+    _, second, _ = receiver.get("/ops/dead-letters", limit=3)["items"]
+    pair.kill_letters(b"late")
+    assert receiver.post("/ops/dead-letters/discard", {"message_ids": []}) == {"count": 0}
+    assert receiver.post("/ops/dead-letters/discard", {"message_ids": [second["message_id"]]}) == {"count": 1}
+    assert receiver.post("/ops/dead-letters/discard") == {"count": 2}
+    assert look(receiver) == [bodies[3], "late"]

@@ -90,10 +90,9 @@ def test_jobs_are_listed_retried_and_discarded(pair):
     other = pair.add_job("failed", kind="other.v1")
     assert receiver.get("/ops/status")["jobs"] == {"scheduled": 1, "failed": 2, "oldest_due_seconds": 0}
     [listed] = rows(receiver, "jobs", 1, state="failed", type="unknown.v1")
-    assert listed.items() >= {"id": failed, "key": "k", "last_error": "declined", "payload": {"n": 1}}.items()
+    assert listed.items() >= {"id": failed, "key": "k", "last_error": "declined", "subject": None}.items()
     problem(receiver.http.get("/ops/jobs?state=waiting"), 422)
 
-    problem(receiver.http.post(f"/ops/jobs/{later}/retry"), 409)
     retried = receiver.http.post(f"/ops/jobs/{failed}/retry")
     assert (retried.status_code, retried.json()["state"]) == (202, "retrying")
     assert receiver.post("/ops/jobs/retry", {"type": "unknown.v1"}) == {"count": 0}

@@ -1,0 +1,192 @@
+"""The /ops routes that change nothing. A viewer gets no payloads, and of an error only its cause."""
+
+from typing import Annotated, TypeVar
+from uuid import UUID
+
+from fastapi import Query, Request, Response
+from pydantic import TypeAdapter
+
+from shared.events.envelope import MAX_EVENT_BYTES
+from shared.inbox import gaps
+from shared.inbox.models import InboxState
+from shared.jobs.models import JobState
+from shared.ops import activity, failures, finding, letters, listing, peers, status
+from shared.ops.schemas import (
+    About,
+    Count,
+    DeadLetters,
+    Entry,
+    Found,
+    GapEntry,
+    InboxEntry,
+    JobEntry,
+    OutboxEntry,
+    SequenceNumber,
+    TypeName,
+)
+from shared.outbox import repairs as outbox_repairs
+from shared.outbox.models import OutboxState
+from shared.refusals import Invalid
+from shared.runner.work_types import Kind
+from shared.runtime.process import Runtime
+from shared.topology import Service
+from shared.values import Moment, Name, Text
+from shared.web.auth import Caller
+from shared.web.paging import Page, PageDep, cursor_for
+from shared.web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
+
+router = secured_router("ops", "ops:read", prefix="/ops", tag="ops")
+
+_GAP_KEY = TypeAdapter(tuple[Name, SequenceNumber])
+
+E = TypeVar("E", bound=Entry)
+PayloadLimit = Annotated[int, Query(ge=0, le=MAX_EVENT_BYTES, description="Larger payloads, in bytes, are left out")]
+Cause = Annotated[Text | None, Query(description="As `failures` gives it")]
+
+
+def _is_operator(caller: Caller) -> bool:
+    return "ops" in caller.scopes
+
+
+def _for(caller: Caller, page: Page[E]) -> Page[E]:
+    if not _is_operator(caller):
+        page.items = [entry.for_viewer() for entry in page.items]
+    return page
+
+
+def subscriber_named(runtime: Runtime, to: str | None, pointer: str) -> Service | None:
+    if to is None:
+        return None
+    names = {each.name.lower(): each for each in status.subscribers_of(runtime.service)}
+    if subscriber := names.get(to.strip().lower()):
+        return subscriber
+    detail = f"`to` must name a subscriber of {runtime.service.name}: {', '.join(names) or 'it has none'}."
+    raise Invalid("invalid-request", detail, pointer=pointer)
+
+
+@router.get("/about")
+async def get_about(runtime: RuntimeDep, caller: CallerDep) -> About:
+    """Which service this is, and what the token may do. It needs neither the database nor the broker."""
+    service = runtime.service
+    return About(
+        service=service.name,
+        other_services=[each.name for each in service.topology if each.name != service.name],
+        peers=peers.of(runtime),
+        caller=caller.subject,
+        may_repair=_is_operator(caller),
+    )
+
+
+@router.get("/status")
+async def get_status(runtime: RuntimeDep) -> status.Status:
+    """Counts and ages. Those that the broker cannot give just now are null."""
+    return await status.of_service(runtime)
+
+
+@router.get("/activity")
+async def get_activity(runtime: RuntimeDep) -> activity.Activity:
+    """Each type's rate, backlog and last time, each schedule's next tick, and the latest events."""
+    return await activity.of_service(runtime.database, runtime.service)
+
+
+@router.get("/find")
+async def find(runtime: RuntimeDep, text: Annotated[Name, Query(description="As it was pasted")]) -> Found:
+    """The subject that is meant by a subject, by the id of an event or a job, or by an unfinished job's key."""
+    return await finding.find(runtime.database, runtime.service, text)
+
+
+@router.get("/outbox")
+async def list_outbox(
+    session: SessionDep,
+    caller: CallerDep,
+    page: PageDep,
+    state: OutboxState | None = None,
+    subject: Name | None = None,
+    id: UUID | None = None,
+    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+) -> Page[OutboxEntry]:
+    return _for(caller, await listing.outbox(session, page, payload_limit, state=state, subject=subject, id=id))
+
+
+@router.get("/inbox")
+async def list_inbox(
+    session: SessionDep,
+    caller: CallerDep,
+    page: PageDep,
+    state: InboxState | None = None,
+    type: TypeName | None = None,
+    cause: Cause = None,
+    subject: Name | None = None,
+    id: UUID | None = None,
+    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+) -> Page[InboxEntry]:
+    filters = {"state": state, "type": type, "cause": cause, "subject": subject, "id": id}
+    return _for(caller, await listing.inbox(session, page, payload_limit, **filters))
+
+
+@router.get("/jobs")
+async def list_jobs(
+    session: SessionDep,
+    caller: CallerDep,
+    page: PageDep,
+    state: JobState | None = None,
+    type: TypeName | None = None,
+    cause: Cause = None,
+    subject: Name | None = None,
+    id: UUID | None = None,
+    due: Annotated[bool, Query(description="Only those that should have started by now")] = False,
+    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+) -> Page[JobEntry]:
+    filters = {"state": state, "type": type, "cause": cause, "subject": subject, "id": id}
+    return _for(caller, await listing.jobs(session, page, payload_limit, due, **filters))
+
+
+def _add_failure_routes(kind: Kind) -> None:
+    @router.get(f"/{kind}/failures")
+    async def list_failures(runtime: RuntimeDep, caller: CallerDep) -> failures.Failures:
+        """What has failed or is being retried, by type and cause, the largest group first."""
+        return await failures.groups(runtime.database, kind, with_errors=_is_operator(caller))
+
+    @router.get(f"/{kind}/retried")
+    async def count_results(runtime: RuntimeDep, at: Moment, type: TypeName | None = None) -> failures.RetryResults:
+        """What has come of a retry in bulk. Its answer has this address in `Location`."""
+        return await failures.results(runtime.database, kind, at, type)
+
+
+_add_failure_routes("inbox")
+_add_failure_routes("jobs")
+
+
+@router.get("/outbox/replay")
+async def count_replay(runtime: RuntimeDep, since: Moment, to: Name | None = None) -> Count:
+    """How many events that replay would send. It sends none."""
+    return Count(
+        count=await outbox_repairs.count_replay(runtime.database, since, subscriber_named(runtime, to, "/query/to"))
+    )
+
+
+@router.get("/inbox/skip-gaps")
+async def list_gaps(
+    runtime: RuntimeDep,
+    page: PageDep,
+    source: Name,
+    subject: Name | None = None,
+    through: SequenceNumber | None = None,
+) -> Page[GapEntry]:
+    """What a POST with the same fields would give up. It skips nothing."""
+    after = page.after(_GAP_KEY) or ("", 0)
+    found = await gaps.list_gaps(runtime.database, source, subject, through, after=after, limit=page.limit + 1)
+    shown = found[: page.limit]
+    next_cursor = cursor_for([shown[-1].subject, shown[-1].message_sequence]) if len(found) > len(shown) else None
+    return Page(items=[GapEntry(**gap._asdict()) for gap in shown], next_cursor=next_cursor)
+
+
+@router.get("/dead-letters")
+async def list_dead_letters(runtime: RuntimeDep, caller: CallerDep, page: PageDep) -> DeadLetters:
+    """Shows what the consumer could not store, and leaves it in the dead-letter queue."""
+    return await letters.look(runtime, page, with_bodies=_is_operator(caller))
+
+
+@router.get("/peer/{path:path}", include_in_schema=False)
+async def ask_peer(path: str, peer: str, request: Request, runtime: RuntimeDep) -> Response:
+    return await peers.forward(runtime, request, peer, path, None)
