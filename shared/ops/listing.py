@@ -6,7 +6,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 from pydantic_core import from_json
-from sqlalchemy import ColumnElement, Text, case, cast, func, literal_column, null, text, type_coerce
+from sqlalchemy import ColumnElement, Text, case, cast, func, literal, literal_column, null, text, type_coerce
 from sqlmodel import SQLModel, col
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select
@@ -62,9 +62,10 @@ def _query(
     plain = [getattr(table, name) for name in entry.model_fields if name not in computed and hasattr(table, name)]
     query = Select[Any](*plain, *(value.label(name) for name, value in computed.items()))
     for name, value in filters.items():
-        if value is not None:
-            column = computed[name] if name == "cause" else getattr(table, name)
-            query = query.where(column.in_(spellings(value) if name == "subject" else [value]))
+        if name == "cause" and value:
+            query = query.where(computed[name] == literal(value))
+        elif value is not None:
+            query = query.where(getattr(table, name).in_(spellings(value) if name == "subject" else [value]))
     if filters.get("cause") and not filters.get("state"):
         return query.where(text(IS_FAILING))
     return query.where(text(_IN_ANY_STATE[table])) if filters.get("type") and not filters.get("state") else query
@@ -115,9 +116,7 @@ async def inbox(
         if row.body is None:
             return InboxEntry(**row._asdict(), payload=None, time=None, origin=None)
         envelope = Envelope.parse(row.body)
-        return InboxEntry(
-            **row._asdict(), payload=envelope.data, time=envelope.time, origin=_entry_of(envelope.origin)
-        )
+        return InboxEntry(**row._asdict(), payload=envelope.data, time=envelope.time, origin=_entry_of(envelope.origin))
 
     size = func.octet_length(InboxMessage.body)
     query = _query(

@@ -20,7 +20,7 @@ from shared.ops.schemas import (
     JobEntry,
     OneType,
     OutboxEntry,
-    Pause,
+    PauseState,
     Replay,
     RetryJobs,
     RetryMessages,
@@ -186,17 +186,17 @@ async def discard_jobs(body: DiscardJobs, runtime: RuntimeDep, caller: CallerDep
 
 def _add_pause_routes(kind: Kind) -> None:
     @router.post(f"/{kind}/pause", responses=problems.documented(404))
-    async def pause(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> Pause:
+    async def pause(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> PauseState:
         """Within 2 s, and until it is resumed, no replica starts this type. Its work is kept, and uses no attempts."""
         await work_types.pause(runtime.database, kind, body.type, caller.subject)
         _repaired(runtime, caller, f"{kind} pause", type=body.type)
-        return Pause(type=body.type, paused=True)
+        return PauseState(type=body.type, paused=True)
 
     @router.post(f"/{kind}/resume", responses=problems.documented(404))
-    async def resume(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> Pause:
+    async def resume(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> PauseState:
         await work_types.resume(runtime.database, kind, body.type)
         _repaired(runtime, caller, f"{kind} resume", type=body.type)
-        return Pause(type=body.type, paused=False)
+        return PauseState(type=body.type, paused=False)
 
 
 _add_pause_routes("inbox")

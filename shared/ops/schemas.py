@@ -114,7 +114,7 @@ class OneType(RequestBody):
     type: TypeName
 
 
-class Pause(BaseModel):
+class PauseState(BaseModel):
     type: str
     paused: bool
 

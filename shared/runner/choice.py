@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 # What failures have in common: the error, with a # for each word that has a digit or an @ in it. The first word stays,
 # as it names the exception. PostgreSQL's DETAIL goes, as it quotes the row. Unlike the error, a viewer may read it.
 CAUSE = r"""left(
-    regexp_replace(split_part(last_error, ' DETAIL: ', 1), '(?<=[^\w.@-])[\w.-]*[\d@]([\w.,:@+-]*\w)?', '#', 'g'), 200
+    regexp_replace(split_part(last_error, ' DETAIL: ', 1), '(?<=[^\w.@+-])[\w.+-]*[\d@]([\w.,:@+-]*\w)?', '#', 'g'), 200
 )"""
 
 # A job that is running again after a failure still counts as retrying, or it would come and go with each attempt.

@@ -58,7 +58,9 @@ class Pair(Deployment):
             replica.ready()
             until("it to be idle", lambda replica=replica: self._is_idle(replica))
         for service in SERVICES:
-            self.sql(service.name, _EMPTY)
+            # One at a time, so that none can deadlock with a call that the last test has left running.
+            for statement in _EMPTY.split(";"):
+                self.sql(service.name, statement)
         self.purge()
 
     def _is_idle(self, replica):
@@ -122,7 +124,7 @@ class Pair(Deployment):
 
     def add_job(self, state, due_in="0 s", kind="unknown.v1", key=None, *, subject=None, error=None, act="behave"):
         """It has the payload of a chore, which the receiver runs if `kind` is that of one."""
-        payload = Jsonb({"name": subject or "chore", "act": act})
+        payload = Jsonb({"name": subject or str(new_id()), "act": act})
         error = error or ("declined" if state in ("failed", "retrying") else None)
         self.sql(
             "receiver",

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from shared.ids import new_id
-from shared.inbox import Inbox
+from shared.inbox.store import EVENTS_PER_LANE
 from shared.testing.waiting import until
 from tests.shared.lab import BatchedNote, Note, note
-from tests.shared.lab.receiver import acts
 from tests.support import bearer, insert_event, problem
 
 
@@ -104,22 +103,22 @@ def test_choice_that_is_too_wide_or_unknown_is_refused(pair):
     problem(pair.receiver.http.post("/ops/jobs/pause", json={"type": "chore"}), 404)
 
 
-@pytest.mark.parametrize("kind", [Note, BatchedNote])
-def test_ignored_messages_are_applied_once_each_and_in_order(pair, kind):
+@pytest.mark.parametrize(("kind", "length"), [(Note, 8), (BatchedNote, EVENTS_PER_LANE + 20)])
+def test_ignored_messages_are_applied_once_each_and_in_order(pair, kind, length):
     # They arrive under a type with no handler, and then get the type that a new release would handle.
-    sequences = range(120, 0, -1)
+    sequences = range(length, 0, -1)
     notes = [note(f"{s} {n:03}", subject=s, sequence=n, type="note.new.v1") for s in "ab" for n in sequences]
     pair.publish(*notes, note("loose", sequence=None, type="note.new.v1"), note("x", type="note.other.v1"))
-    pair.await_rows("receiver", "inbox_messages WHERE state = 'ignored'", 242)
+    pair.await_rows("receiver", "inbox_messages WHERE state = 'ignored'", 2 * length + 2)
     renaming = "type = %s, body = replace(body, 'note.new.v1', %s) WHERE type = 'note.new.v1'"
     pair.sql("receiver", f"UPDATE inbox_messages SET {renaming}", kind.type, kind.type)
 
     choice = {"type": kind.type, "state": "ignored"}
-    assert pair.receiver.post("/ops/inbox/retry", choice) == {"count": 241}
-    pair.publish(note("a 121", subject="a", sequence=121), *notes[:5])
+    assert pair.receiver.post("/ops/inbox/retry", choice) == {"count": 2 * length + 1}
+    pair.publish(note(f"a {length + 1:03}", subject="a", sequence=length + 1), *notes[:5])
     assert pair.receiver.post("/ops/inbox/retry", choice) == {"count": 0}
-    pair.await_rows("receiver", "inbox_messages WHERE state = 'processed'", 242)
-    for subject, count in (("a", 121), ("b", 120)):
+    pair.await_rows("receiver", "inbox_messages WHERE state = 'processed'", 2 * length + 2)
+    for subject, count in (("a", length + 1), ("b", length)):
         applied = [name for name in effects(pair) if name.startswith(subject)]
         assert applied == [f"{subject} {n:03}" for n in range(1, count + 1)]
     assert effects(pair).count("loose") == 1

@@ -16,7 +16,8 @@ WITH made AS (
         now() - %(age)s::interval + n * interval '1 ms' AS at
     FROM generate_series(1, %(count)s) AS n
 ), outbox AS (
-    INSERT INTO outbox_messages (id, type, subject, sequence, payload, created_at, published_at, failed_at, discarded_at)
+    INSERT INTO outbox_messages (id, type, subject, sequence, payload, created_at, published_at, failed_at,
+        discarded_at)
     SELECT id, type, subject, 1, '{}', at, CASE WHEN %(outbox)s = 'published' THEN at END,
         CASE WHEN %(outbox)s = 'failed' THEN at END, CASE WHEN %(outbox)s = 'discarded' THEN at END FROM made
 ), inbox AS (
