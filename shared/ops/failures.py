@@ -92,7 +92,7 @@ class RetryResults(BaseModel):
 
 
 async def groups(database: Database, kind: Kind, *, with_errors: bool) -> Failures:
-    statement = _GROUPS.format(**_TERMS[kind], is_failing=IS_FAILING, cause=CAUSE)
+    statement = _GROUPS.format(**_TERMS[kind], is_failing=IS_FAILING[kind], cause=CAUSE)
     rows = await database.query(statement, most_rows=MAX_GROUPED, most_groups=MAX_GROUPS + 1)
     items = [
         FailureGroup(

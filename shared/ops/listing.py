@@ -67,7 +67,7 @@ def _query(
         elif value is not None:
             query = query.where(getattr(table, name).in_(spellings(value) if name == "subject" else [value]))
     if filters.get("cause") and not filters.get("state"):
-        return query.where(text(IS_FAILING))
+        return query.where(text(IS_FAILING["jobs" if table is StoredJob else "inbox"]))
     return query.where(text(_IN_ANY_STATE[table])) if filters.get("type") and not filters.get("state") else query
 
 

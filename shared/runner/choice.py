@@ -12,7 +12,11 @@ CAUSE = r"""left(
 
 # A job that is running again after a failure still counts as retrying, or it would come and go with each attempt.
 _IS_RETRYING = "(state = 'retrying' OR state = 'running' AND last_error IS NOT NULL)"
-IS_FAILING = "(state = 'failed' OR state IN ('retrying', 'running') AND last_error IS NOT NULL)"
+# Each names only the states of its own table, so that the index of unfinished rows can serve.
+IS_FAILING = {
+    "inbox": "(state = 'failed' OR state = 'retrying' AND last_error IS NOT NULL)",
+    "jobs": "(state = 'failed' OR state IN ('retrying', 'running') AND last_error IS NOT NULL)",
+}
 
 
 @dataclass(frozen=True)
