@@ -34,7 +34,7 @@ def announce_status(session: AsyncSession, order: Order, traceparent: str | None
         body = to_json(
             {"type": "order.updated", "timestamp": order.updated_at, "data": OrderView.model_validate(order)}
         )
-        jobs.add(session, TellShop(order_id=order.id, body=body.decode()), traceparent=traceparent)
+        jobs.add(session, TellShop(order_id=order.id, body=body.decode()), subject=order.id, traceparent=traceparent)
 
 
 @worker.on(TellShop, seconds=15, attempts=100)

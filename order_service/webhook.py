@@ -11,8 +11,7 @@ import standardwebhooks
 import structlog
 
 from order_service.settings import OrderSettings, signing_keys
-from shared.inbox import CannotHandle
-from shared.jobs import RetryLater
+from shared.jobs import PauseType, RetryLater
 from shared.values import now
 
 log = structlog.get_logger()
@@ -46,9 +45,10 @@ class Webhook:
             if answer.is_success:
                 return
         if answer.status_code == 410:
-            raise CannotHandle("the receiver answered 410: it wants no more messages")
+            raise PauseType("the receiver answered 410: it wants no more messages")
         if answer.status_code in (429, 503) and (delay := retry_after(answer.headers.get("retry-after", ""))):
-            raise RetryLater(delay)
+            # All messages go to this one receiver, so they all wait.
+            raise RetryLater(delay, hold_type=True)
         raise WebhookError(f"the receiver answered {answer.status_code}")
 
 

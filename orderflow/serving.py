@@ -55,8 +55,8 @@ def serve(
     ] = KEEP_ALIVE_SECONDS,
 ) -> None:
     """Run the API with its embedded relay, consumer and worker."""
-    application = import_module(f"{service.package}.main").app
     with valid_settings():
+        application = import_module(f"{service.package}.main").app
         application.state.wiring.settings.load(service)
     _run_http(application, host, port or service.port, root_path=root_path, timeout_keep_alive=keep_alive)
 
@@ -70,7 +70,7 @@ def relay(
     """Run the relay alone."""
     import uvloop
 
-    from shared.runtime.process import Runtime
+    from shared.runtime.process import Runtime, configure_telemetry
 
     with valid_settings():
         settings = RelaySettings.load(service)
@@ -88,6 +88,7 @@ def relay(
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        configure_telemetry(service, settings)
         async with Runtime(service, settings, inbox=None).running():
             await stop.wait()
 

@@ -14,7 +14,8 @@ from shared.inbox import Inbox
 from shared.jobs import Worker
 from shared.ops import console, probes
 from shared.ops import routes as ops_routes
-from shared.runtime.process import Runtime
+from shared.runner.call import Around
+from shared.runtime.process import Runtime, configure_telemetry
 from shared.runtime.wiring import Wiring
 from shared.settings import RelaySettings, Settings, TokenSettings
 from shared.topology import Service
@@ -72,19 +73,24 @@ def create_app(
     worker: Worker | None = None,
     settings: type[Settings] = Settings,
     lifespan: Lifespan[FastAPI] | None = None,
+    around: Around | None = None,
 ) -> FastAPI:
     """The API with its embedded relay, consumer and worker. Nothing is read or connected until it starts.
 
-    `lifespan` is entered before any handler or job runs, and left after the last.
+    `lifespan` is entered before any handler or job runs, and left after the last. `around(session, call)` is an async
+    context manager that wraps each call of a handler or job, inside its transaction.
     """
-    wiring = Wiring(inbox, worker, settings, lifespan)
+    wiring = Wiring(inbox, worker, settings, lifespan, around)
 
     @asynccontextmanager
     async def run(app: FastAPI) -> AsyncIterator[dict[str, object]]:
         loaded = settings.load(service)
-        runtime = Runtime(
-            service, loaded, inbox if loaded.consumer_enabled else None, worker if loaded.worker_enabled else None
+        configure_telemetry(service, loaded)
+        handlers, jobs = (
+            inbox if loaded.consumer_enabled else None,
+            (worker or Worker()) if loaded.worker_enabled else None,
         )
+        runtime = Runtime(service, loaded, handlers, jobs, around)
         capacity = Capacity(runtime.database, loaded.database_pool_size)
         async with wiring.opened(app, runtime.resources) as state, runtime.running():
             with capacity.watching_signals():
@@ -107,6 +113,7 @@ def create_relay_app(service: Service, settings: RelaySettings, tokens: TokenSet
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
+        configure_telemetry(service, settings)
         runtime = Runtime(service, settings, inbox=None)
         async with runtime.running():
             yield {"runtime": runtime, "authenticator": Authenticator(tokens)}

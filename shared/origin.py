@@ -68,14 +68,15 @@ def origin(session: AnySession) -> Origin:
     return found
 
 
-def begin_call(session: AnySession, members: Sequence[Origin]) -> None:
+def begin_call(session: AnySession, members: Sequence[Origin]) -> Origin:
     """The members of a list have equal baggage. They are given one copy of it, so that a change reaches them all."""
-    session.info[_ORIGIN] = _shared_by(members)
+    session.info[_ORIGIN] = common = _shared_by(members)
     if len(members) > 1:
         by_subject = session.info[_MEMBERS] = dict[str | None, list[Origin]]()
         for member in members:
             member.baggage = members[0].baggage
             by_subject.setdefault(member.subject, []).append(member)
+    return common
 
 
 def inherited(session: AnySession, payload: object, subject: str | None) -> Origin:

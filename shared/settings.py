@@ -25,8 +25,8 @@ def _split(value: object) -> object:
 CommaSeparated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 
 
-class SettingsError(Exception):
-    """One line that names the variables at fault and never quotes their values."""
+class SettingsError(ValueError):
+    """Stops start-up in one line. It names the option or the variables at fault, and never quotes a variable."""
 
 
 class _Settings(BaseSettings):
@@ -171,7 +171,8 @@ class Settings(RelaySettings, TokenSettings):
     consumer_enabled: bool = True
     worker_enabled: bool = True
     handler_seconds: float = Field(default=8, gt=0, le=3600)
-    handler_attempts: int = Field(default=5, ge=1, le=100)
+    # About half an hour, which is time enough to roll a bad release back.
+    handler_attempts: int = Field(default=35, ge=1, le=100)
     cors_origins: CommaSeparated = ()
     console_peers: CommaSeparated = ()
 

@@ -1,5 +1,6 @@
 """A reservation that is not shipped in time expires. Its timer commits with it."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from uuid import UUID
 
@@ -10,7 +11,7 @@ from shared.contracts.reservations import ReservationReleased
 from shared.jobs import Job, Worker
 from shared.resources import resource
 from warehouse_service import stock
-from warehouse_service.locks import lock_reservation, lock_stock
+from warehouse_service.locks import lock_reservations, lock_stock
 from warehouse_service.settings import WarehouseSettings
 
 worker = Worker()
@@ -41,11 +42,14 @@ async def stop_timer(session: AsyncSession, order_id: UUID) -> None:
 
 
 # Few seconds, because they also bound how long a frozen process can keep the stock locked.
-@worker.on(ExpireReservation, seconds=8)
-async def expire(session: AsyncSession, job: ExpireReservation) -> None:
-    """Takes the lock that a ship or a cancel takes, so whichever comes first wins."""
-    reservation = await lock_reservation(session, job.order_id)
-    if reservation and reservation.status == "reserved":
-        stock.release(reservation, await lock_stock(session, reservation.quantities))
+@worker.on_batch(ExpireReservation, size=200, seconds=8)
+async def expire(session: AsyncSession, batch: Sequence[ExpireReservation]) -> None:
+    """Takes the locks that a ship or a cancel takes, so whichever comes first wins."""
+    due = {job.order_id: jobs.current(session, job) for job in batch}
+    still_open = [each for each in await lock_reservations(session, due) if each.status == "reserved"]
+    levels = await lock_stock(session, {sku for reservation in still_open for sku in reservation.quantities})
+    for reservation in still_open:
+        stock.release(reservation, levels)
         reservation.reason = "expired"
-        outbox.add(session, reservation, ReservationReleased(order_id=job.order_id, reason=reservation.reason))
+        event = ReservationReleased(order_id=reservation.order_id, reason=reservation.reason)
+        outbox.add(session, reservation, event, traceparent=due[reservation.order_id].traceparent)

@@ -1,12 +1,12 @@
 """The warehouse's row locks. Each function gives the rows as they are under the lock.
 
-Every writer locks in one order, so that no two can wait on each other: its reservation, then stock by SKU.
+Every writer locks in one order, so that no two can wait on each other: its reservations by order, then stock by SKU.
 """
 
 from collections.abc import Iterable
 from uuid import UUID
 
-from sqlalchemy import ARRAY, Text, any_, literal
+from sqlalchemy import ARRAY, Text, Uuid, any_, literal
 from sqlalchemy.dialects.postgresql import insert
 from sqlmodel import col, select
 from sqlmodel.ext.asyncio.session import AsyncSession
@@ -16,6 +16,12 @@ from warehouse_service.models import Reservation, Stock
 
 async def lock_reservation(session: AsyncSession, order_id: UUID) -> Reservation | None:
     return await session.get(Reservation, order_id, with_for_update=True, populate_existing=True)
+
+
+async def lock_reservations(session: AsyncSession, order_ids: Iterable[UUID]) -> list[Reservation]:
+    wanted = col(Reservation.order_id) == any_(literal(list(order_ids), ARRAY(Uuid)))
+    query = select(Reservation).where(wanted).order_by(col(Reservation.order_id)).with_for_update()
+    return list(await session.exec(query.execution_options(populate_existing=True)))
 
 
 async def lock_stock(session: AsyncSession, skus: Iterable[str]) -> dict[str, Stock]:

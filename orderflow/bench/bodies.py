@@ -1,6 +1,6 @@
 """The handler and the job that every contender runs, written as a fork would write them."""
 
-from sqlmodel import Field, SQLModel
+from sqlmodel import Field, SQLModel, col, select
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 # orderflow's defaults, which the baselines are given too.
@@ -35,3 +35,9 @@ async def credit(session: AsyncSession, number: int, raises: bool) -> None:
 async def write_entry(session: AsyncSession, number: int) -> None:
     if await session.get(Entry, number) is None:
         session.add(Entry(number=number))
+
+
+async def write_entries(session: AsyncSession, numbers: set[int]) -> None:
+    """The same job, written for a list."""
+    known = await session.exec(select(Entry.number).where(col(Entry.number).in_(numbers)))
+    session.add_all(Entry(number=number) for number in numbers.difference(known))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from orderflow.bench.baselines import installed
 from orderflow.bench.results import Row
-from orderflow.bench.specimen import SPECIMEN, WRITE_ENTRY
+from orderflow.bench.specimen import SPECIMEN, WRITE_ENTRY, WRITE_IN_LOOP, WRITE_LIST
 from orderflow.bench.stand import LEAST_WORK, Stand
 from orderflow.bench.watching import watch_rows
 from orderflow.console import progress
@@ -14,8 +14,8 @@ from shared.testing.processes import Process
 
 _EACH = "FROM generate_series(1, %s) AS n"
 _PAYLOAD = "jsonb_build_object('number', n)"
-_ADD = f"INSERT INTO worker_jobs (id, type, payload, run_at) SELECT uuidv7(), '{WRITE_ENTRY}', {_PAYLOAD}, {{}} {_EACH}"
-_ADD_DUE, _ADD_FOR_LATER = _ADD.format("now()"), _ADD.format("now() + interval '1 day' + n * interval '1 second'")
+_ADD = f"INSERT INTO worker_jobs (id, type, payload, run_at) SELECT uuidv7(), '{{}}', {_PAYLOAD}, {{}} {_EACH}"
+_ADD_FOR_LATER = _ADD.format(WRITE_ENTRY, "now() + interval '1 day' + n * interval '1 second'")
 # For each peer: what adds its jobs, and its share of the events.
 _PEERS = {
     "procrastinate": (
@@ -55,7 +55,12 @@ def jobs(stand: Stand) -> None:
     query(urls[1], _ADD_FOR_LATER, stand.many)
     stand.settle(urls[1])
     replicas = {url: stand.spawn(SPECIMEN.name, database_url=url, consumer_enabled=False) for url in urls}
-    plain, crowded = (_Contender(replica, url, _ADD_DUE, stand.share(8)) for url, replica in replicas.items())
+
+    def contender(url: str, job_type: str, share: int) -> _Contender:
+        return _Contender(replicas[url], url, _ADD.format(job_type, "now()"), stand.share(share))
+
+    plain, crowded = (contender(url, WRITE_ENTRY, 8) for url in urls)
+    in_loop, as_list = contender(urls[0], WRITE_IN_LOOP, 8), contender(urls[0], WRITE_LIST, 2)
 
     with ExitStack() as running:
         peers = {}
@@ -66,5 +71,7 @@ def jobs(stand: Stand) -> None:
         turns: dict[Row, Callable[[], float]] = {stand.row(name, "jobs/s"): peer.turn for name, peer in peers.items()}
         ours = stand.row("orderflow jobs", "jobs/s", tuple(turns), ("at least", 0.7) if peers else None)
         later = stand.row(f"{stand.many:,} scheduled for later", "jobs/s", ours, ("at least", 0.8))
-        stand.compare(turns | {ours: plain.turn, later: crowded.turn})
+        looped = stand.row("on_batch, the same function in a loop", "jobs/s", tuple(turns))
+        listed = stand.row("on_batch, written for a list", "jobs/s", tuple(turns), ("at least", 2) if peers else None)
+        stand.compare(turns | {ours: plain.turn, later: crowded.turn, looped: in_loop.turn, listed: as_list.turn})
         stand.row(f"peak memory, {stand.many:,} scheduled", "MiB", bound=("at most", 200)).record(crowded.peak_mib)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -72,7 +73,7 @@ class Envelope(BaseModel):
     data: Any = None
     data_base64: Annotated[Base64Str | None, WrapValidator(_or_none)] = None
 
-    @property
+    @cached_property
     def origin(self) -> Origin:
         """As the event has carried it: the `causation_id` is that of the event or job that added this one."""
         ids = {"actor": self.authid, "correlation_id": self.correlationid, "causation_id": self.causationid}

@@ -4,15 +4,17 @@ import json
 from decimal import Decimal
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from shared.database import as_json
 from shared.database.staging import CannotStore
 from shared.telemetry.errors import describe
+from shared.values import Name
 
 M = TypeVar("M", bound=BaseModel)
 
+_name = TypeAdapter[str](Name)
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789.", b"0" * 10)
 # As the published schema has it; then without computed fields; then for aliases that only serve one direction.
 _WAYS_TO_WRITE = ((True, False), (True, True), (False, True))
@@ -36,6 +38,13 @@ def read(contract: type[M], data: Any) -> M:
         return contract.model_validate(data, by_alias=True, by_name=True)
     # From JSON, in which even a strict contract takes a UUID or a time as text.
     return contract.model_validate_json(as_json(data), by_alias=True, by_name=True)
+
+
+def subject_text(subject: object) -> str:
+    try:
+        return _name.validate_python(str(subject))
+    except ValidationError:
+        raise CannotStore("an aggregate's subject must be 1 to 255 characters, with no control characters") from None
 
 
 def _changed_fields(written: BaseModel, got: BaseModel) -> list[str]:

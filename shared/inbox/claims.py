@@ -10,8 +10,9 @@ SWEEP_WINDOW = 2000
 
 MESSAGES = Table(
     name="inbox_messages",
+    waiting="waiting",
     lease_end="next_attempt_at",
-    reschedule="next_attempt_at = CASE WHEN new.state = 'retrying' THEN now() + make_interval(secs => new.pause) END",
+    reschedule="next_attempt_at = CASE WHEN new.state <> 'failed' THEN now() + make_interval(secs => new.pause) END",
     finish="""
         WITH moved AS (
             -- An upsert of rows that are known to exist: unlike a join, it can only be planned as index lookups.
@@ -38,7 +39,7 @@ SELECT replace(id::text, '-', ''), free.lane, source FROM inbox_messages AS mess
       AND lane = CASE WHEN sequence IS NULL THEN E'\\n' || replace(id::text, '-', '') ELSE subject END
     FOR UPDATE SKIP LOCKED) AS free
 WHERE next_attempt_at <= now() AND (open_runs >= %(suspect)s) = %(suspects)s
-  AND (lease_token IS NULL OR lease_token <> ALL (%(own_tokens)s::uuid[]))
+  AND (lease_token IS NULL OR lease_token <> ALL (%(own_tokens)s::uuid[])) AND type <> ALL (%(of_others)s::text[])
 ORDER BY next_attempt_at LIMIT %(limit)s FOR UPDATE OF message SKIP LOCKED
 """
 
@@ -59,6 +60,15 @@ WHERE id = ANY (ARRAY (
     ) AS free))
 """
 
+# Messages of a paused type wait with a time that is far ahead, where no claim has to pass over them.
+_UNPARK = """
+UPDATE inbox_messages SET next_attempt_at = now() WHERE id = ANY (ARRAY (
+    SELECT id FROM inbox_messages
+    WHERE next_attempt_at > now() AND state = 'waiting' AND lease_token IS NULL AND type = ANY (%(types)s::text[])
+    ORDER BY next_attempt_at LIMIT %(window)s FOR UPDATE SKIP LOCKED))
+RETURNING 1
+"""
+
 # Each step reads one window of the index, so its cost never depends on how many messages wait.
 _SWEEP_STEP = """
 SELECT subject, source, bool_or(next_attempt_at IS NULL AND state = 'waiting') FROM (
@@ -70,15 +80,32 @@ GROUP BY subject, source ORDER BY subject, source
 """
 
 
-async def find_due(database: Database, limit: int, own_tokens: Iterable[str], *, suspects: bool) -> dict[str, Lane]:
-    """The lane of each due message, by its id. A lease that this process holds never counts as run out."""
-    rows = await database.query(_DUE, limit=limit, own_tokens=as_array(own_tokens), suspect=SUSPECT, suspects=suspects)
+async def find_due(
+    database: Database, limit: int, own_tokens: Iterable[str], of_others: Iterable[str], *, suspects: bool
+) -> dict[str, Lane]:
+    """The lane of each due message, by its id. A lease that this process holds never counts as run out.
+
+    `of_others` are the types that only other replicas handle.
+    """
+    rows = await database.query(
+        _DUE,
+        limit=limit,
+        own_tokens=as_array(own_tokens),
+        of_others=list(of_others),
+        suspect=SUSPECT,
+        suspects=suspects,
+    )
     return {row_id: Lane(lane, source) for row_id, lane, source in rows}
 
 
 async def wake(database: Database, lanes: Collection[Lane]) -> None:
     if lanes:
         await database.query(_WAKE, lanes=as_json(list(lanes)))
+
+
+async def unpark_some(database: Database, types: Iterable[str]) -> bool:
+    """Returns whether there were any."""
+    return bool(await database.query(_UNPARK, types=list(types), window=SWEEP_WINDOW))
 
 
 async def sweep_step(database: Database, after: Lane | None) -> tuple[list[Lane], Lane | None]:

@@ -23,11 +23,14 @@ from shared.inbox.handlers import Inbox, Registration
 from shared.inbox.joining import Subscription
 from shared.inbox.messages import Lane, Message, Position
 from shared.inbox.ordering import LockedLane
-from shared.runner.call import CallDatabase
+from shared.origin import Origin
+from shared.runner.call import Around, CallDatabase
 from shared.runner.claims import LEASE_SECONDS, SUSPECT, Claim, Record
-from shared.runner.executor import Executor, WorkType
+from shared.runner.executor import Executor
 from shared.runner.places import SharedPlaces
 from shared.runner.waiting import wait_for
+from shared.runner.work import WorkType
+from shared.runner.work_types import version_of
 from shared.settings import Settings
 from shared.telemetry import metrics, tracing
 from shared.topology import EXCHANGE, Service
@@ -40,14 +43,26 @@ BATCH_SIZE = 1000
 MAX_IN_HAND, MAX_BYTES_IN_HAND = 2 * BATCH_SIZE, 2 * MAX_BATCH_BYTES
 # While the handlers are busy, new work gathers for up to this long: a batch costs far less than its members would.
 GATHER_SECONDS = 0.25
-# The pause between a message's attempts doubles from a second up to this.
-MAX_BACKOFF_SECONDS = 300
+# The pause between a message's attempts doubles from a second up to this, so a rollback heals within a minute.
+MAX_BACKOFF_SECONDS = 60
+# Each death takes a whole replica down, so a message is given fewer of those than attempts.
+MAX_DEATHS = 5
+# A message of a paused type is looked at again after this long, unless the type is resumed before.
+PARK_SECONDS = 3600
 
 
 class ClaimedMessage(NamedTuple):
     message: Message
     # Where its lane will stand once it is applied.
     position: Position
+
+    @property
+    def type(self) -> str:
+        return self.message.envelope.type
+
+    @property
+    def origin(self) -> Origin:
+        return self.message.envelope.origin
 
 
 MessageClaim = Claim[ClaimedMessage]
@@ -60,29 +75,41 @@ class InboxDispatcher(Executor[ClaimedMessage]):
     that a process did not live to name.
     """
 
-    table, noun, failures = claims.MESSAGES, "event", metrics.HANDLER_FAILURES
-    kind = "inbox"
+    table, kind, noun = claims.MESSAGES, "inbox", "event"
+    failures, durations = metrics.HANDLER_FAILURES, metrics.HANDLER_DURATION
 
-    def __init__(self, service: Service, inbox: Inbox, settings: Settings, database: Database, places: int) -> None:
-        super().__init__(database)
+    def __init__(
+        self,
+        service: Service,
+        inbox: Inbox,
+        settings: Settings,
+        database: Database,
+        places: int,
+        around: Around | None = None,
+    ) -> None:
+        contracts = {name: contract for each in inbox.registrations for name, contract in each.contracts.items()}
+        super().__init__(database, {name: version_of(contract) for name, contract in contracts.items()}, around)
         limits = TimeLimits(statement=settings.handler_seconds)
         self.call_databases = [calls := CallDatabase(settings.database_url.get_secret_value(), places, limits)]
         shared_places = SharedPlaces(places)
         self._work = {
             registration: WorkType(
-                code=partial(_call, registration),
+                function=registration.handler,
+                prepare=partial(_prepare, registration),
+                takes_list=registration.takes_batch,
                 seconds=settings.handler_seconds,
+                # A list never gives way to other handlers. In return it has only half of the time.
+                seconds_for_list=settings.handler_seconds / 2,
                 attempts=settings.handler_attempts,
+                deaths=min(settings.handler_attempts, MAX_DEATHS),
                 back_off=lambda attempts: min(2 ** (attempts - 1), MAX_BACKOFF_SECONDS),
                 places=shared_places,
                 database=calls,
                 portion=BATCH_SIZE,
-                takes_list=registration.takes_batch,
             )
             for registration in inbox.registrations
         }
         self._service, self._inbox, self._places = service, inbox, places
-        self.versions = {name: "" for each in inbox.registrations for name in each.contracts}
         self._subscription = Subscription(service)
         self._claiming = asyncio.Lock()
         self._is_stopping = False
@@ -90,6 +117,8 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         self._bytes_in_hand = 0
         self._moved: set[Lane] = set()
         self._swept_to: Lane | None = None
+        # The types that may have parked messages. An earlier process may have left some of any type.
+        self._parked = set(self.types.own)
 
     async def begin_subscription(self) -> None:
         await self._subscription.begin(self._database)
@@ -125,6 +154,7 @@ class InboxDispatcher(Executor[ClaimedMessage]):
     async def claim_due(self) -> bool:
         await self.gather()
         await self._wake_moved_lanes()
+        await self._unpark_resumed()
         count, size = self.room()
         return count > 0 and size > 0 and await self._claim(count, suspects=False)
 
@@ -142,9 +172,18 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         moved, self._moved = self._moved, set()
         await claims.wake(self._database, moved)
 
+    async def _unpark_resumed(self) -> None:
+        self._parked |= self.types.stopped
+        if resumed := self._parked - self.types.stopped:
+            # A transaction of ours may still be parking some.
+            async with self._claiming:
+                if not await claims.unpark_some(self._database, resumed):
+                    self._parked -= resumed
+
     async def _claim(self, limit: int, *, suspects: bool) -> bool:
         own_tokens = {claim.token for claim in self.in_hand}
-        if due := await claims.find_due(self._database, limit, own_tokens, suspects=suspects):
+        of_others = self.types.live - self.types.own
+        if due := await claims.find_due(self._database, limit, own_tokens, of_others, suspects=suspects):
             await self._store_and_claim([], due)
             self.changed.set()
         return bool(due)
@@ -155,6 +194,10 @@ class InboxDispatcher(Executor[ClaimedMessage]):
             async with self._database.session(LimitedSession) as session, session.begin():
                 snapshot = await store.lock(session, deliveries, due, skip_locked=True)
                 new, duplicates = snapshot.admit(deliveries)
+                types = {message.envelope.type for lane in snapshot.lanes.values() for message in lane.unfinished}
+                if types - self.types.own:
+                    # A newer release may have started a moment ago. What it handles must not be ignored here.
+                    await self.types.read(session)
                 token = str(new_id())
                 leased = [found for lane in snapshot.lanes.values() if (found := self._lease(lane, due, token))]
                 changed = await store.save(session, snapshot, new)
@@ -169,21 +212,31 @@ class InboxDispatcher(Executor[ClaimedMessage]):
 
     def _lease(self, lane: LockedLane, due: Collection[str], token: str) -> list[MessageClaim]:
         """Leases the lane's next message. For a batch handler, those behind it that the handler takes go with it."""
-        if not (runnable := lane.runnable(due, lambda message: self._handler_of(message) is not None)):
+        live = self.types.live
+        if not (
+            runnable := lane.runnable(due, lambda each: each.envelope.type in live or bool(self._handler_of(each)))
+        ):
             return []
         first, handler = runnable[0], self._handler_of(runnable[0])
+        if first.envelope.type in self.types.stopped:
+            self._parked.add(first.envelope.type)
+            first.become("waiting", first.last_error, PARK_SECONDS)
+            return []
         is_suspect = first.open_runs >= SUSPECT
-        # It is left due for a later claim at a shutdown, if its body did not fit in this batch, or if it is a suspect
-        # and this is not `_claim_suspect`, which takes them one at a time.
-        if self._is_stopping or first.body is None or (is_suspect and first.id not in due):
+        # It is left due for a later claim if only another release handles it, at a shutdown, if its body did not fit
+        # in this batch, or if it is a suspect and this is not `_claim_suspect`, which takes them one at a time.
+        if not handler or self._is_stopping or first.body is None or (is_suspect and first.id not in due):
             if first.due_in is None:
                 first.due_in, first.lease_token = 0, None
             return []
 
         def goes_with_it(message: Message) -> bool:
-            return self._handler_of(message) is handler and message.body is not None and message.open_runs < SUSPECT
+            about = message.envelope
+            is_alike = self._handler_of(message) is handler and about.origin.baggage == first.envelope.origin.baggage
+            return (
+                is_alike and about.type not in self.types.stopped and bool(message.body) and message.open_runs < SUSPECT
+            )
 
-        assert handler
         most = int(self._work[handler].portion) if handler.takes_batch and not is_suspect else 1
         followers = takewhile(goes_with_it, runnable[1:most])
         claimed, position = [], lane.position
@@ -201,21 +254,23 @@ class InboxDispatcher(Executor[ClaimedMessage]):
 
     def _calls(self, leased: list[list[MessageClaim]]) -> list[tuple[WorkType[ClaimedMessage], list[MessageClaim]]]:
         """One call for each lane, except that the lanes of a batch handler are joined into lists."""
-        calls, filling = [], dict[Registration, list[MessageClaim]]()
+        calls, filling = [], dict[tuple[Registration, object], list[MessageClaim]]()
         for claimed in leased:
             handler = self._handler_of(claimed[0].content.message)
             assert handler
-            work = self._work[handler]
-            if handler in filling and len(filling[handler]) + len(claimed) <= min(work.portion, BATCH_SIZE):
-                filling[handler] += claimed
+            work, alike = self._work[handler], (handler, handler.takes_batch and claimed[0].baggage)
+            if alike in filling and len(filling[alike]) + len(claimed) <= min(work.portion, BATCH_SIZE):
+                filling[alike] += claimed
                 continue
             calls.append((work, claimed))
             if handler.takes_batch:
-                filling[handler] = claimed
+                filling[alike] = claimed
         return calls
 
     def _handler_of(self, message: Message) -> Registration | None:
-        return self._inbox.registration_for(message.envelope.type)
+        """None also for another version of a type of ours, if another release has a handler for that very one."""
+        name = message.envelope.type
+        return None if name in self.types.live and name not in self.types.own else self._inbox.registration_for(name)
 
     def _record_of(self, done: Sequence[MessageClaim]) -> Record:
         positions = {claim.content.message.lane: claim.content.position for claim in done}
@@ -235,6 +290,10 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         await super()._drain()
         await self._wake_moved_lanes()
 
+    def _origin_of(self, claim: MessageClaim) -> Origin:
+        about = claim.content.message.envelope
+        return about.origin.while_running(about.id, about.subject)
+
     def _span_of(self, claim: MessageClaim) -> Span:
         about = claim.content.message.envelope
         return tracing.start("process", EXCHANGE, about.id, about.type, about.traceparent, self._service.queue)
@@ -248,8 +307,13 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         self._inbox.announce_applied([claim.content.message.lane.name for claim in done])
 
 
-async def _call(registration: Registration, session: AsyncSession, claimed: Sequence[MessageClaim]) -> None:
-    await registration.call(session, [(claim.content.message.envelope, claim.span) for claim in claimed])
+def _prepare(
+    registration: Registration, session: AsyncSession, claimed: Sequence[MessageClaim], origins: Sequence[Origin]
+) -> object:
+    pairs = zip(claimed, origins, strict=True)
+    return registration.prepare(
+        session, [(claim.content.message.envelope, claim.span, origin) for claim, origin in pairs]
+    )
 
 
 def _size_of(claimed: Sequence[MessageClaim]) -> int:

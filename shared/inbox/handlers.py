@@ -1,18 +1,19 @@
 """Where a service registers its handlers, and how they are called."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from opentelemetry import trace
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.events import Event, payloads
+from shared.events import Event
 from shared.events.envelope import Envelope
+from shared.origin import Origin
 from shared.runner.verdicts import CannotHandle
+from shared.runner.work import read_payload
 from shared.telemetry import tracing
-from shared.telemetry.errors import describe
 
 _ENVELOPE = "inbox.envelope"
 
@@ -26,6 +27,7 @@ class Received(Generic[E_co]):
     event: E_co
     envelope: Envelope
     span: trace.Span = trace.INVALID_SPAN
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def traceparent(self) -> str | None:
@@ -49,23 +51,18 @@ class Registration:
     handler: Callable[[AsyncSession, Any], Awaitable[None]]
     takes_batch: bool
 
-    async def call(self, session: AsyncSession, events: Sequence[tuple[Envelope, trace.Span]]) -> None:
-        """A contract's validators are the fork's code too, so decoding is part of the call."""
-        batch = [Received(self._decode(about), about, span) for about, span in events]
+    def prepare(self, session: AsyncSession, events: Iterable[tuple[Envelope, trace.Span, Origin]]) -> object:
+        """The handler's second argument."""
+        batch = [Received(self._decode(about), about, span, origin) for about, span, origin in events]
         if self.takes_batch:
-            return await self.handler(session, batch)
-        [received] = batch
-        session.info[_ENVELOPE] = received.envelope
-        with tracing.within(received.span):
-            return await self.handler(session, received.event)
+            return batch
+        session.info[_ENVELOPE] = batch[0].envelope
+        return batch[0].event
 
     def _decode(self, about: Envelope) -> Event:
         if about.type not in self.contracts:
             raise CannotHandle(f"no handler for this version: {about.type}; upgrade, then retry")
-        try:
-            return payloads.read(self.contracts[about.type], about.data)
-        except BaseException as error:
-            raise CannotHandle(f"the data breaks the contract of {about.type}: {describe(error)}") from error
+        return read_payload(self.contracts[about.type], about.type, about.data)
 
 
 def _unversioned(event_type: str) -> str:

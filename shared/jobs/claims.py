@@ -1,19 +1,16 @@
-"""The statements that claim and finish jobs, and that keep each schedule's next tick."""
+"""The statements that claim and finish jobs. limits.py claims those of a type with limits."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-from uuid import UUID, uuid5
 
 from shared.database import Database, as_array, as_json
 from shared.ids import new_id
-from shared.jobs.worker import Schedule
+from shared.origin import Origin
 from shared.runner.claims import LEASE_SECONDS, SUSPECT, Claim, Table
-
-_TICK_NAMESPACE = UUID(int=0)
 
 JOBS = Table(
     name="worker_jobs",
+    waiting="scheduled",
     lease_end="leased_until",
     reschedule="""
         run_at = worker_now() + make_interval(secs => new.pause),
@@ -25,106 +22,99 @@ JOBS = Table(
         WHERE id = ANY ($1) AND lease_token = $2
     """,
 )
+# A checkpoint commits as a whole job does, with this in place of the record that it is done.
+CHECKPOINTS = JOBS._replace(
+    finish="""
+        UPDATE worker_jobs SET progress = $3::jsonb, retrying_since = NULL WHERE id = ANY ($1) AND lease_token = $2
+    """
+)
+
+# The condition of the index worker_jobs_waiting. Statements repeat it, so that they can use that index and no other.
+WAITING = "finished_at IS NULL AND state <> 'running'"
+# Executors learn of a pause within a second. With this, their claims heed it at once.
+NOT_STOPPED = """NOT EXISTS (
+    SELECT FROM work_types
+    WHERE kind = 'jobs' AND type = wanted.type AND (paused_at IS NOT NULL OR held_until > worker_now()))"""
 
 # A tick gives up its key, so that the next one can be added.
 _LEASE = """
+{chosen}
 UPDATE worker_jobs
 SET state = 'running', lease_token = %(token)s, leased_until = now() + make_interval(secs => %(lease)s),
     open_runs = open_runs + 1, key = CASE WHEN key = type AND starts_with(type, 'schedule.') THEN NULL ELSE key END
-WHERE id = ANY (ARRAY ({chosen}))
-RETURNING id::text, type, payload, traceparent, attempts, open_runs, setbacks
+WHERE id = ANY (ARRAY (SELECT id FROM chosen))
+RETURNING id::text, attempts, open_runs, setbacks, type, payload, traceparent, origin, subject, key, per_value, progress
 """
-_DUE = """
-SELECT due.id FROM json_each_text(%(room)s::json) AS room, LATERAL (
-    SELECT id FROM worker_jobs WHERE type = room.key AND state IN ('scheduled', 'retrying') AND run_at <= worker_now()
-    ORDER BY run_at LIMIT room.value::int FOR UPDATE SKIP LOCKED) AS due
-"""
-# A schedule's oldest due tick, unless another is running. It is chosen first and locked afterwards: so replicas that
-# ask at the same moment all choose the same one, and do not pass over each other's.
-_DUE_TICKS = """
-SELECT free.id FROM json_object_keys(%(room)s::json) AS schedule, LATERAL (
-    SELECT id FROM worker_jobs WHERE type = schedule AND state IN ('scheduled', 'retrying') AND run_at <= worker_now()
-    ORDER BY run_at, id LIMIT 1
-) AS oldest, LATERAL (
-    SELECT id FROM worker_jobs WHERE id = oldest.id AND state IN ('scheduled', 'retrying') AND run_at <= worker_now()
-    FOR UPDATE SKIP LOCKED
-) AS free
-WHERE NOT EXISTS (SELECT FROM worker_jobs WHERE type = schedule AND state = 'running')
+# For each `Wanted`, the oldest due jobs in the first of its states, and then in the second if there is still room.
+DUE = f"""
+SELECT due.id, wanted.type, wanted.per_value
+FROM json_to_recordset(%(wanted)s::json) AS wanted (type text, per_value text, room int, states text[]), LATERAL (
+    SELECT oldest.id FROM unnest(wanted.states) AS wanted_state, LATERAL (
+        SELECT id FROM worker_jobs
+        WHERE type = wanted.type AND per_value = wanted.per_value AND state = wanted_state
+          AND run_at <= worker_now() AND {WAITING}
+        ORDER BY run_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS oldest
+    LIMIT wanted.room) AS due
+WHERE {NOT_STOPPED}
 """
 # Jobs whose lease has run out, and which this process is not still running. Suspects are taken one at a time.
 _ABANDONED = """
-SELECT abandoned.id FROM json_each_text(%(room)s::json) AS room, LATERAL (
-    SELECT id FROM worker_jobs
-    WHERE type = room.key AND state = 'running' AND leased_until < now() AND id <> ALL (%(running)s::uuid[])
-      AND (open_runs >= %(suspect)s) = %(suspects)s
-    ORDER BY open_runs LIMIT room.value::int FOR UPDATE SKIP LOCKED) AS abandoned
-LIMIT CASE WHEN %(suspects)s THEN 1 END
+WITH chosen AS (
+    SELECT abandoned.id FROM json_each_text(%(room)s::json) AS room, LATERAL (
+        SELECT id FROM worker_jobs
+        WHERE type = room.key AND state = 'running' AND leased_until < now() AND id <> ALL (%(running)s::uuid[])
+          AND (open_runs >= %(suspect)s) = %(suspects)s
+        ORDER BY open_runs LIMIT room.value::int FOR UPDATE SKIP LOCKED) AS abandoned
+    LIMIT CASE WHEN %(suspects)s THEN 1 END)
 """
 
-# The next tick holds its schedule's key, and its id follows from its time. So whichever replicas add it, and
-# however late, there is one.
-_ADD_TICK = """
-INSERT INTO worker_jobs (id, type, key, payload, run_at) VALUES (%(id)s, %(type)s, %(type)s, %(schedule)s, %(at)s)
-ON CONFLICT DO NOTHING
-"""
-# A tick from another version of the cron line, or one that was added while the database's clock was ahead.
-_DROP_OUTDATED_TICK = """
-DELETE FROM worker_jobs
-WHERE key = %(type)s AND finished_at IS NULL AND run_at > worker_now()
-  AND (payload <> %(schedule)s::jsonb OR (run_at > %(at)s AND worker_now() < %(at)s))
-"""
-# The tick that has just been claimed does the work of earlier ones that wait for another attempt. It takes over their
-# count, so that a schedule which always fails still ends `failed`.
-_REPLACE_EARLIER_TICKS = """
-WITH replaced AS (
-    UPDATE worker_jobs SET state = 'cancelled', finished_at = now()
-    WHERE type = %(type)s AND state = 'retrying' RETURNING attempts
-)
-UPDATE worker_jobs SET attempts = greatest(attempts, (SELECT max(attempts) FROM replaced)) WHERE id = %(id)s
-RETURNING attempts
-"""
+
+class Wanted(NamedTuple):
+    type: str
+    room: int
+    states: Sequence[str] = ("scheduled", "retrying")
+    per_value: str = ""
 
 
 class ClaimedJob(NamedTuple):
     type: str
     payload: Any
     traceparent: str | None
+    stored_origin: Any
+    subject: str | None
+    key: str | None
+    per_value: str
+    progress: Any
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.from_stored(self.stored_origin)
 
 
-async def _lease(
-    database: Database, chosen: str, room: Mapping[str, int], **parameters: object
-) -> list[Claim[ClaimedJob]]:
-    if not room:
-        return []
-    token, statement = str(new_id()), _LEASE.format(chosen=chosen)
-    rows = await database.query(statement, token=token, lease=LEASE_SECONDS, room=as_json(room), **parameters)
+async def lease(database: Database, chosen: str, **parameters: object) -> list[Claim[ClaimedJob]]:
+    """`chosen` is a WITH clause, whose table of that name has the ids of jobs that it has locked."""
+    token = str(new_id())
+    rows = await database.query(_LEASE.format(chosen=chosen), token=token, lease=LEASE_SECONDS, **parameters)
     # Jobs have no order, so each has a lane to itself.
     return [
-        Claim(job_id, token, job_id, ClaimedJob(job_type, payload, traceparent), attempts, open_runs, setbacks)
-        for job_id, job_type, payload, traceparent, attempts, open_runs, setbacks in rows
+        Claim(job_id, token, job_id, ClaimedJob._make(content), attempts, open_runs, setbacks)
+        for job_id, attempts, open_runs, setbacks, *content in rows
     ]
 
 
-async def claim_due(database: Database, room: Mapping[str, int]) -> list[Claim[ClaimedJob]]:
-    return await _lease(database, _DUE, room)
+def as_rows(wanted: Iterable[Wanted]) -> str:
+    return as_json([each._asdict() for each in wanted])
 
 
-async def claim_due_ticks(database: Database, room: Mapping[str, int]) -> list[Claim[ClaimedJob]]:
-    ticks = await _lease(database, _DUE_TICKS, room)
-    for tick in ticks:
-        [(tick.attempts,)] = await database.query(_REPLACE_EARLIER_TICKS, type=tick.content.type, id=tick.id)
-    return ticks
+async def claim_due(database: Database, wanted: Sequence[Wanted]) -> list[Claim[ClaimedJob]]:
+    return await lease(database, f"WITH chosen AS ({DUE})", wanted=as_rows(wanted)) if wanted else []
 
 
 async def claim_abandoned(
     database: Database, room: Mapping[str, int], running: Iterable[str], *, suspects: bool
 ) -> list[Claim[ClaimedJob]]:
-    return await _lease(database, _ABANDONED, room, running=as_array(running), suspect=SUSPECT, suspects=suspects)
-
-
-async def add_next_tick(database: Database, job_type: str, schedule: Schedule) -> None:
-    [(now,)] = await database.query("SELECT worker_now()")
-    at = schedule.tick_after(now)
-    parameters = {"type": job_type, "schedule": as_json(asdict(schedule)), "at": at}
-    await database.query(_DROP_OUTDATED_TICK, **parameters)
-    await database.query(_ADD_TICK, id=uuid5(_TICK_NAMESPACE, f"{job_type} {at}"), **parameters)
+    if not room:
+        return []
+    return await lease(
+        database, _ABANDONED, room=as_json(room), running=as_array(running), suspect=SUSPECT, suspects=suspects
+    )

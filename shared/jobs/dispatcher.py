@@ -1,9 +1,11 @@
-"""The executor of jobs: a job can be claimed when its time has come."""
+"""The executor of jobs: a job can be claimed when its time has come, and its type's limits allow."""
 
+import asyncio
 import random
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from uuid import UUID
 
 import structlog
@@ -12,14 +14,18 @@ from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.database import Database
 from shared.database.limits import TimeLimits
-from shared.jobs import claims
-from shared.jobs.claims import ClaimedJob
+from shared.jobs import claims, limits, schedules
+from shared.jobs.claims import ClaimedJob, Wanted
+from shared.jobs.limits import Limiter
+from shared.jobs.running import Run, Running
 from shared.jobs.worker import JobType, Worker
-from shared.jobs.writer import RUN, Run
-from shared.runner.call import CallDatabase
+from shared.origin import Origin
+from shared.runner.call import Around, CallDatabase
 from shared.runner.claims import Claim
-from shared.runner.executor import PORTION_SECONDS, Executor, WorkType
+from shared.runner.executor import Executor
 from shared.runner.places import Places
+from shared.runner.verdicts import Failure
+from shared.runner.work import PORTION_SECONDS, WorkType, read_payload
 from shared.telemetry import metrics, tracing
 
 log = structlog.get_logger()
@@ -28,22 +34,33 @@ log = structlog.get_logger()
 MAX_BACKOFF_SECONDS = 6 * 3600
 # For quick jobs, a claim for each few costs as much as they do. So up to this many are claimed for each place.
 MAX_AHEAD = 16
+# After this many failures in a row, each further one keeps its place for a moment. Calls to a dead system fail so
+# quickly that a backlog of them would otherwise take the whole processor.
+FAILURES_BEFORE_REST, REST_SECONDS = 50, 0.2
+# Claims begin with each state in turn, so that neither new jobs nor a backlog of retries can starve the other.
+_ORDERS_OF_STATES = (("scheduled", "retrying"), ("retrying", "scheduled"))
+
+JobClaim = Claim[ClaimedJob]
 
 
 class JobDispatcher(Executor[ClaimedJob]):
     """Each type has its own places and its own connections, so none delays another."""
 
-    table, noun, failures = claims.JOBS, "job", metrics.JOB_FAILURES
-    kind = "jobs"
+    table, kind, noun = claims.JOBS, "jobs", "job"
+    failures, durations = metrics.JOB_FAILURES, metrics.JOB_DURATION
+    advice_on_time_out = ". A long job can commit as it goes, with jobs.checkpoint"
     # A job that is cancelled while it waits for a place should not start, as it may call the outside.
     trusted_seconds = 2 * PORTION_SECONDS
 
-    def __init__(self, worker: Worker, url: str, database: Database) -> None:
-        super().__init__(database)
+    def __init__(self, worker: Worker, url: str, database: Database, around: Around | None = None) -> None:
+        super().__init__(database, {name: each.version for name, each in worker.types.items()}, around)
         self._types = worker.types
-        self.versions = dict.fromkeys(worker.types, "")
-        self._schedules = {name: each.schedule for name, each in worker.types.items() if each.schedule}
         self._work = {name: _work_type(each, url) for name, each in worker.types.items()}
+        self._limiters = {
+            name: Limiter(database, name, each.limits) for name, each in self._types.items() if each.limits
+        }
+        self._states = {name: cycle(_ORDERS_OF_STATES) for name in worker.types}
+        self._failures_in_a_row = Counter[str]()
         # The types that had no room at the last look for abandoned jobs.
         self._passed_over: set[str] = set()
         self.call_databases = [work.database for work in self._work.values()]
@@ -54,24 +71,36 @@ class JobDispatcher(Executor[ClaimedJob]):
             self._passed_over -= with_room
             await self._claim_abandoned()
         # While jobs in hand wait for a place, the next claim waits until half of them have had one.
-        room = {
-            name: free
+        wanted = {
+            name: Wanted(name, free, next(self._states[name]))
             for name, free in self._room().items()
             if 2 * free > self._types[name].concurrency * (self._ahead(name) - 1)
         }
-        for_ticks = {name: room.pop(name) for name in self._schedules if name in room}
-        self._start_each(jobs := await claims.claim_due(self._database, room))
-        self._start_each(ticks := await claims.claim_due_ticks(self._database, for_ticks))
-        # `keep_up` would add the next tick too, but up to two seconds late.
-        for tick in ticks:
-            await claims.add_next_tick(self._database, tick.content.type, self._schedules[tick.content.type])
-        return bool(jobs or ticks)
+        limited = {name: wanted.pop(name) for name in self._limiters if name in wanted}
+        self._start_all(claimed := await claims.claim_due(self._database, list(wanted.values())))
+        for name in await limits.with_due_jobs(self._database, limited):
+            claimed += await self._claim_limited(limited[name])
+        return bool(claimed)
+
+    async def _claim_limited(self, wanted: Wanted) -> list[JobClaim]:
+        claimed, seconds = await self._limiters[wanted.type].claim(wanted)
+        self.look_again_within(seconds)
+        if claimed and (schedule := self._types[wanted.type].schedule):
+            await schedules.replace_earlier_ticks(self._database, claimed[0])
+            # `keep_up` would add the next tick too, but up to two seconds late.
+            await schedules.add_next_tick(self._database, wanted.type, schedule)
+        self._start_all(claimed)
+        return claimed
 
     async def keep_up(self) -> None:
         self._passed_over = self._types.keys() - self._room().keys()
         await self._claim_abandoned()
-        for name, schedule in self._schedules.items():
-            await claims.add_next_tick(self._database, name, schedule)
+        for name, each in self._types.items():
+            if each.schedule:
+                await schedules.add_next_tick(self._database, name, each.schedule)
+        await schedules.drop_unwanted_ticks(self._database, self.types)
+        without_per = [name for name, each in self._types.items() if not (each.limits and each.limits.per)]
+        await limits.tidy_up(self._database, without_per)
 
     async def _claim_abandoned(self) -> None:
         await self._claim_left_running(suspects=False)
@@ -83,50 +112,98 @@ class JobDispatcher(Executor[ClaimedJob]):
 
     async def _claim_left_running(self, *, suspects: bool) -> None:
         running = [claim.id for claim in self.in_hand]
-        self._start_each(await claims.claim_abandoned(self._database, self._room(), running, suspects=suspects))
+        claimed = await claims.claim_abandoned(self._database, self._room(), running, suspects=suspects)
+        self._start_all([claim for claim in claimed if claim.content.type not in self._limiters])
+        for claim in claimed:
+            if limiter := self._limiters.get(claim.content.type):
+                self.start(self._work[claim.content.type], [claim], after=await limiter.book_start(claim.content))
 
     def _ahead(self, name: str) -> int:
-        return min(int(self._work[name].portion), MAX_AHEAD)
+        """A job with limits must start when it is claimed, and lists are portions already."""
+        each = self._types[name]
+        return 1 if each.limits or each.size else min(int(self._work[name].portion), MAX_AHEAD)
+
+    def _list_size(self, name: str) -> int:
+        return int(min(self._types[name].size or 1, self._work[name].portion))
 
     def _room(self) -> dict[str, int]:
-        taken = Counter(claim.content.type for claim in self.in_hand)
-        room = {name: each.concurrency * self._ahead(name) - taken[name] for name, each in self._types.items()}
-        return {name: free for name, free in room.items() if free > 0}
+        """How many jobs of each type may be claimed now."""
+        calls = {
+            name: each.concurrency * self._ahead(name) - self._work[name].calls for name, each in self._types.items()
+        }
+        stopped = self.types.stopped
+        return {name: free * self._list_size(name) for name, free in calls.items() if free > 0 and name not in stopped}
 
-    def _start_each(self, claimed: list[Claim[ClaimedJob]]) -> None:
+    def _start_all(self, claimed: list[JobClaim]) -> None:
+        groups: dict[tuple[str, object], list[JobClaim]] = {}
         for claim in claimed:
-            self.start(self._work[claim.content.type], [claim])
+            groups.setdefault((claim.content.type, claim.baggage), []).append(claim)
+        for (name, _), group in groups.items():
+            size = self._list_size(name)
+            for start in range(0, len(group), size):
+                self.start(self._work[name], group[start : start + size])
 
-    def _span_of(self, claim: Claim[ClaimedJob]) -> Span:
+    async def _hold(self, claim: JobClaim, seconds: float) -> None:
+        if (its_limits := self._types[claim.content.type].limits) and its_limits.per:
+            await self._limiters[claim.content.type].hold(claim.content, seconds)
+        else:
+            await super()._hold(claim, seconds)
+
+    async def _record(self, work: WorkType[ClaimedJob], claimed: Sequence[JobClaim], failure: Failure) -> None:
+        await super()._record(work, claimed, failure)
+        if failure.kind == "raised":
+            self._failures_in_a_row[name := claimed[0].content.type] += 1
+            if self._failures_in_a_row[name] > FAILURES_BEFORE_REST and not work.takes_list:
+                work.portion = 1
+                await asyncio.sleep(REST_SECONDS)
+
+    def _origin_of(self, claim: JobClaim) -> Origin:
+        return claim.content.origin.while_running(claim.id, claim.content.subject)
+
+    def _span_of(self, claim: JobClaim) -> Span:
         return tracing.start_job("process", claim.content.type, claim.id, claim.content.traceparent)
 
-    def _log_fields(self, claim: Claim[ClaimedJob]) -> dict[str, object]:
-        return {"job_id": claim.id, "type": claim.content.type, "traceparent": claim.content.traceparent}
+    def _log_fields(self, claim: JobClaim) -> dict[str, object]:
+        job = claim.content
+        fields = {"job_id": claim.id, "type": job.type, "subject": job.subject, "traceparent": job.traceparent}
+        return {**fields, **job.origin.fields()}
 
-    def _report_done(self, done: Sequence[Claim[ClaimedJob]]) -> None:
+    def _report_done(self, done: Sequence[JobClaim]) -> None:
+        self._failures_in_a_row[done[0].content.type] = 0
         metrics.JOBS_DONE.inc(len(done))
         log.info("job done", for_each=[self._log_fields(claim) for claim in done])
 
 
 def _work_type(job_type: JobType, url: str) -> WorkType[ClaimedJob]:
     return WorkType(
-        code=partial(_call, job_type),
+        function=job_type.function,
+        prepare=partial(_prepare, job_type),
+        takes_list=job_type.size is not None,
         seconds=job_type.seconds,
+        seconds_for_list=job_type.seconds,
         attempts=job_type.attempts,
+        deaths=job_type.attempts,
         back_off=_back_off,
         places=Places(job_type.concurrency),
         database=CallDatabase(url, job_type.concurrency, TimeLimits(statement=job_type.seconds)),
-        # Until it has proved quick, its jobs are left for whichever replica has a free place.
-        portion=1,
-        takes_list=False,
+        # Until a type has proved quick, its jobs are left for whichever replica has a free place.
+        portion=job_type.size or 1,
     )
 
 
-async def _call(job_type: JobType, session: AsyncSession, claimed: Sequence[Claim[ClaimedJob]]) -> None:
-    [claim] = claimed
-    session.info[RUN] = Run(UUID(claim.id), claim.attempts + 1, claim.attempts + 1 >= job_type.attempts)
-    with tracing.within(claim.span):
-        await job_type.call(session, claim.content.payload)
+def _prepare(
+    job_type: JobType, session: AsyncSession, claimed: Sequence[JobClaim], origins: Sequence[Origin]
+) -> object:
+    contract, takes_list = job_type.contract, job_type.size is not None
+    jobs = [read_payload(contract, contract.type, claim.content.payload) if contract else None for claim in claimed]
+    runs = {}
+    for job, claim, origin in zip(jobs, claimed, origins, strict=True):
+        attempt, traceparent = claim.attempts + 1, tracing.traceparent_of(claim.span)
+        is_last = attempt >= job_type.attempts
+        runs[id(job)] = Run(UUID(claim.id), attempt, is_last, claim.content.progress, traceparent, origin)
+    keys = {claim.content.key: claim.id for claim in claimed if claim.content.key}
+    session.info[Running] = Running(runs, keys, takes_list)
+    return jobs if takes_list else jobs[0]
 
 
 def _back_off(attempts: int) -> float:

@@ -2,7 +2,7 @@ from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
-from sqlalchemy import BigInteger, Index, Integer, Text, Uuid, text
+from sqlalchemy import Index, Integer, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlmodel import SQLModel
 
@@ -70,6 +70,7 @@ class JobLimit(SQLModel, table=True):
 
     type: str = column(BYTEWISE_TEXT, primary_key=True)
     per_value: str = column(BYTEWISE_TEXT, primary_key=True)
-    # Counts the writes to this row, so that a claim can tell that another has come in between.
-    claims: int = column(BigInteger, default_sql="1")
     next_start_at: datetime = moment()
+    # New with every write, so that a claim can tell that another has come in between.
+    token: UUID = column(Uuid, default_sql="gen_random_uuid()")
+    written_at: datetime = moment(default_sql="worker_now()")

@@ -1,45 +1,42 @@
 """Where a service registers its jobs and schedules."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
+from math import inf
 from typing import Any, TypeVar
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from cronsim import CronSim, CronSimError
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.events import payloads
+from shared.jobs.limits import Limits
+from shared.jobs.schedules import Schedule
 from shared.jobs.writer import Job
-from shared.runner.verdicts import CannotHandle
-from shared.telemetry.errors import describe
+from shared.runner.work_types import version_of
+from shared.settings import SettingsError
 
 J = TypeVar("J", bound=Job)
 JobFunction = Callable[[AsyncSession, J], Awaitable[None]]
+BatchFunction = Callable[[AsyncSession, Sequence[J]], Awaitable[None]]
 TickFunction = Callable[[AsyncSession], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    cron: str
-    timezone: str
-
-    def tick_after(self, moment: datetime) -> datetime:
-        """In an hour that the clock repeats, cronsim can name a time that has passed."""
-        ticks = (tick.astimezone(UTC) for tick in CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone))))
-        return next(tick for tick in ticks if tick > moment)
 
 
 @dataclass(frozen=True)
 class JobType:
     name: str
-    # Takes the job's stored payload.
-    call: Callable[[AsyncSession, Any], Awaitable[None]]
+    function: Callable[[AsyncSession, Any], Awaitable[None]]
     seconds: float
     attempts: int
     concurrency: int
-    schedule: Schedule | None = None
+    # A schedule has no contract.
     contract: type[Job] | None = None
+    schedule: Schedule | None = None
+    limits: Limits | None = None
+    # The longest list, for a function that takes one.
+    size: int | None = None
+
+    @property
+    def version(self) -> str:
+        return version_of(self.contract) if self.contract else str(self.schedule)
 
 
 class Worker:
@@ -53,19 +50,42 @@ class Worker:
         self.types: dict[str, JobType] = {}
 
     def on(
-        self, contract: type[J], *, seconds: float = 30, attempts: int = 10, concurrency: int = 10
+        self,
+        contract: type[J],
+        *,
+        seconds: float = 30,
+        attempts: int = 10,
+        concurrency: int = 10,
+        max_running: int | None = None,
+        max_per_second: float | None = None,
+        per: str | None = None,
     ) -> Callable[[JobFunction[J]], JobFunction[J]]:
-        """`seconds` is for each attempt, and `concurrency` for each process."""
+        """`seconds` is for each attempt, and `concurrency` for each process.
+
+        `max_running` and `max_per_second` hold over all replicas: for the type, or for each value of its field `per`.
+        """
+        limits = Limits(max_running, max_per_second)
+        if per is not None:
+            if not isinstance(per, str) or (field := contract.model_fields.get(per)) is None or field.exclude:
+                raise SettingsError(
+                    f"per of {contract.type} must be one of its fields: {', '.join(contract.model_fields)}"
+                )
+            limits = replace(limits, per=per, per_alias=field.serialization_alias or per)
 
         def register(function: JobFunction[J]) -> JobFunction[J]:
-            async def call(session: AsyncSession, payload: Any) -> None:
-                try:
-                    job = payloads.read(contract, payload)
-                except BaseException as error:
-                    raise CannotHandle(f"the data breaks the contract of {contract.type}: {describe(error)}") from error
-                await function(session, job)
+            job_type = JobType(contract.type, function, seconds, attempts, concurrency, contract)
+            self._register(job_type if limits == Limits() else replace(job_type, limits=limits))
+            return function
 
-            self._register(JobType(contract.type, call, seconds, attempts, concurrency, contract=contract))
+        return register
+
+    def on_batch(
+        self, contract: type[J], *, size: int = 100, seconds: float = 30, attempts: int = 10, concurrency: int = 2
+    ) -> Callable[[BatchFunction[J]], BatchFunction[J]]:
+        """The function gets up to `size` due jobs as one list. `seconds` and `concurrency` count its calls."""
+
+        def register(function: BatchFunction[J]) -> BatchFunction[J]:
+            self._register(JobType(contract.type, function, seconds, attempts, concurrency, contract, size=size))
             return function
 
         return register
@@ -74,26 +94,27 @@ class Worker:
         self, cron: str, *, timezone: str = "UTC", seconds: float = 30, attempts: int = 10
     ) -> Callable[[TickFunction], TickFunction]:
         """Each tick is a job, whose type is the function's name. One runs at a time, and missed ones run as one."""
-        if len(cron.split()) != 5:
-            raise ValueError(f"the cron line {cron!r} must have five fields: minute, hour, day, month and weekday")
-        schedule = Schedule(cron, timezone)
-        try:
-            schedule.tick_after(datetime.now(UTC))
-        except (CronSimError, StopIteration) as error:
-            raise ValueError(f"the cron line {cron!r} is not valid: {error or 'it never comes'}") from None
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(f"there is no time zone {timezone!r}; use a name such as Europe/Berlin") from None
+        if fault := (schedule := Schedule(cron, timezone)).fault():
+            raise SettingsError(fault)
 
         def register(function: TickFunction) -> TickFunction:
-            name = f"schedule.{function.__name__}"
-            self._register(JobType(name, lambda session, _: function(session), seconds, attempts, 1, schedule))
+            name, tick = f"schedule.{function.__name__}", wraps(function)(lambda session, _: function(session))
+            self._register(JobType(name, tick, seconds, attempts, 1, schedule=schedule, limits=Limits(max_running=1)))
             return function
 
         return register
 
     def _register(self, job_type: JobType) -> None:
-        if job_type.name in self.types:
-            raise ValueError(f"{job_type.name} already has a function")
-        if job_type.seconds <= 0 or min(job_type.attempts, job_type.concurrency) < 1:
-            raise ValueError(f"the seconds, attempts and concurrency of {job_type.name} must be above 0")
-        self.types[job_type.name] = job_type
+        name, limits = job_type.name, job_type.limits or Limits()
+        if name in self.types:
+            raise SettingsError(f"{name} already has a function")
+        if job_type.contract and name.startswith("schedule."):
+            raise SettingsError(f"{name} needs another name: those that start with 'schedule.' are for schedules")
+        counts = {"attempts": job_type.attempts, "concurrency": job_type.concurrency, "size": job_type.size}
+        for option, count in {**counts, "max_running": limits.max_running}.items():
+            if count is not None and not (type(count) is int and count > 0):
+                raise SettingsError(f"{option} of {name} must be a whole number above 0, not {count!r}")
+        for option, number in {"seconds": job_type.seconds, "max_per_second": limits.max_per_second}.items():
+            if number is not None and not (type(number) in (int, float) and 0 < number < inf):
+                raise SettingsError(f"{option} of {name} must be a number above 0, not {number!r}")
+        self.types[name] = job_type

@@ -1,9 +1,7 @@
 """`jobs.add` and `jobs.cancel`: both are part of the session's transaction."""
 
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
-from uuid import UUID
 
 import structlog
 from pydantic import BaseModel
@@ -16,13 +14,14 @@ from shared.database.sql import connection_of
 from shared.database.staging import CannotStore
 from shared.events import payloads
 from shared.ids import new_id
+from shared.jobs.running import own_id_with_key
+from shared.origin import Origin, inherited
 from shared.telemetry import tracing
 
 log = structlog.get_logger()
 
 MAX_KEY_LENGTH = 255
-# In a session's info: the run that it belongs to, and a function to call when a job that is due has been added.
-RUN = "jobs.run"
+# In a session's info: a function to call when a job that is due has been added.
 ON_COMMIT = "jobs.on_commit"
 
 # A job that adds its own key again means its successor, so it gives the key up.
@@ -30,13 +29,13 @@ ON_COMMIT = "jobs.on_commit"
 _INSERT = text("""
 WITH new AS (
     SELECT * FROM jsonb_to_recordset(CAST(:rows AS text)::jsonb) AS job (
-        id uuid, type text, key text, payload jsonb, traceparent text, at timestamptz, after float8, added_by uuid)
+        id uuid, type text, key text, payload jsonb, traceparent text, origin jsonb, subject text,
+        at timestamptz, after float8, successor_of uuid)
 ), succeeded AS (
-    UPDATE worker_jobs SET finished_at = now()
-    WHERE id = ANY (ARRAY (SELECT added_by FROM new)) AND key = ANY (ARRAY (SELECT key FROM new)) RETURNING 1
+    UPDATE worker_jobs SET key = NULL WHERE id = ANY (ARRAY (SELECT successor_of FROM new)) RETURNING 1
 )
-INSERT INTO worker_jobs (id, type, key, payload, traceparent, run_at)
-SELECT id, type, key, payload, traceparent, coalesce(at, worker_now() + make_interval(secs => after))
+INSERT INTO worker_jobs (id, type, key, payload, traceparent, origin, subject, run_at)
+SELECT id, type, key, payload, traceparent, origin, subject, coalesce(at, worker_now() + make_interval(secs => after))
 FROM new WHERE (SELECT count(*) FROM succeeded) >= 0
 ON CONFLICT (key) WHERE key IS NOT NULL AND finished_at IS NULL DO NOTHING
 RETURNING id::text
@@ -62,22 +61,6 @@ class Job(BaseModel):
     type: ClassVar[str]
 
 
-@dataclass(frozen=True)
-class Run:
-    # The same on every attempt, so it is the key for a call to the outside.
-    id: UUID
-    attempt: int
-    is_last: bool
-
-
-def current(session: AsyncSession) -> Run:
-    """The run that a job's session belongs to."""
-    run: Run | None = session.info.get(RUN)
-    if run is None:
-        raise LookupError("jobs.current needs the session of a job")
-    return run
-
-
 def add(
     session: staging.AnySession,
     job: Job,
@@ -85,19 +68,25 @@ def add(
     after: timedelta | None = None,
     at: datetime | None = None,
     key: str | None = None,
+    subject: object = None,
     traceparent: str | None = None,
+    origin: Origin | None = None,
 ) -> None:
     """Stores the job if, and only if, the session's transaction commits. What cannot be stored raises.
 
     While a job with this `key` is unfinished, it does nothing, and the commit raises if that job has another type.
-    `traceparent` is as for `outbox.add`.
+    `subject` names the aggregate that it is about, which by default is that of the running event or job.
+    `traceparent` and `origin` are as for `outbox.add`.
     """
     if at is not None and (after is not None or at.utcoffset() is None):
         raise CannotStore("give a job either `after`, or an `at` with a time zone")
     if key is not None and not 1 <= len(key := str(key)) <= MAX_KEY_LENGTH:
         raise CannotStore(f"a job's key must be 1 to {MAX_KEY_LENGTH} characters")
-    job_id, run = str(new_id()), session.info.get(RUN)
-    row = {"id": job_id, "type": job.type, "key": key, "payload": payloads.dump(job), "added_by": run and run.id}
+    job_id, payload = str(new_id()), payloads.dump(job)
+    about = None if subject is None else payloads.subject_text(subject)
+    origin = origin or inherited(session, payload, about)
+    row = {"id": job_id, "type": job.type, "key": key, "payload": payload, "origin": origin.to_store()}
+    row |= {"subject": about or origin.subject, "successor_of": own_id_with_key(session, key)}
     span = tracing.start_job("create", job.type, job_id, traceparent)
     span.end()
     row |= {"at": at, "after": (after or timedelta()).total_seconds(), "traceparent": tracing.traceparent_of(span)}
@@ -112,8 +101,7 @@ async def cancel(session: AsyncSession, key: str) -> bool:
 
     def in_order(sync: Session) -> bool:
         staging.send(sync)
-        run = sync.info.get(RUN)
-        connection, parameters = connection_of(sync), {"key": str(key), "own": run and run.id}
+        connection, parameters = connection_of(sync), {"key": str(key), "own": own_id_with_key(sync, str(key))}
         # A job that finished while this waited for its row may have left a successor with the same key.
         while not connection.execute(_CANCEL, parameters).first():
             if not connection.execute(_HOLDS_KEY, parameters).first():
@@ -144,7 +132,8 @@ def _announce(session_info: dict[str, Any], rows: list[staging.Row]) -> None:
         wake_worker()
     for row in rows:
         what = "job committed" if row["is_stored"] else "job not added, as an unfinished one has its key"
-        log.info(what, job_id=row["id"], type=row["type"], key=row["key"], traceparent=row["traceparent"])
+        fields = {name: row[name] for name in ("type", "key", "subject", "traceparent")}
+        log.info(what, job_id=row["id"], **fields, **row["origin"])
 
 
 _JOBS = staging.Kind(_store, _announce)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, Protocol
 
 import structlog
-from pydantic import TypeAdapter, ValidationError
 from sqlalchemy import Connection, Engine, inspect, text
 from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
@@ -17,7 +16,6 @@ from shared.ids import new_id
 from shared.origin import Origin, inherited
 from shared.telemetry import tracing
 from shared.topology import EXCHANGE
-from shared.values import Name
 
 log = structlog.get_logger()
 
@@ -35,8 +33,6 @@ FROM jsonb_to_recordset(CAST(:rows AS text)::jsonb)
 LATERAL (SELECT event.sequence <= max(sequence) AS is_used FROM outbox_positions WHERE subject = event.subject) AS known
 """)
 _SEQUENCE_RULES = ('"outbox_by_subject"', '"outbox_sequence_starts_at_one"')
-
-_name = TypeAdapter[str](Name)
 
 
 class Aggregate(Protocol):
@@ -65,7 +61,7 @@ def add(
         raise RuntimeError("an event needs the transaction that makes the change, and this session has committed it")
     # A column's default is applied only when its row is inserted.
     event_id, count = str(new_id()), aggregate.event_count or 0
-    subject, payload = _subject_of(aggregate), payloads.dump(event)
+    subject, payload = payloads.subject_text(aggregate.subject), payloads.dump(event)
     row = {
         "id": event_id,
         "type": event.type,
@@ -79,13 +75,6 @@ def add(
     row["traceparent"] = tracing.traceparent_of(span)
     staging.add(session, _EVENTS, row, undo=partial(_count_again_from, aggregate, count))
     aggregate.event_count = count + 1
-
-
-def _subject_of(aggregate: Aggregate) -> str:
-    try:
-        return _name.validate_python(str(aggregate.subject))
-    except ValidationError:
-        raise CannotStore("an aggregate's subject must be 1 to 255 characters, with no control characters") from None
 
 
 def _count_again_from(aggregate: Aggregate, count: int) -> None:

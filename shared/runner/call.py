@@ -9,10 +9,10 @@ events to the call.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import structlog
 from psycopg import Error as DriverError
@@ -28,11 +28,13 @@ from shared.database.engine import ConnectionState, Driver
 from shared.database.errors import DISK_FULL, TRANSACTION_ABORTED, is_contention, sqlstate
 from shared.database.limits import TimeLimits
 from shared.database.watchdog import Watchdog, hang_up, is_waiting
-from shared.runner.claims import Record
+from shared.runner.claims import Claim, Record, Table
 from shared.runner.guard import Guard, refusal
 from shared.runner.places import MustGiveWay
 from shared.runner.session import CallSession
-from shared.runner.verdicts import CannotHandle, Failure, LeaseLost, RetryLater
+from shared.runner.stack import traceback_of_waiting
+from shared.runner.verdicts import CannotHandle, Failure, LeaseLost, Paused, RetryLater
+from shared.runner.work_types import KnownTypes
 from shared.telemetry.errors import describe
 
 log = structlog.get_logger()
@@ -51,6 +53,8 @@ _SCHEMA = "SELECT pronamespace::regnamespace::text FROM pg_proc WHERE oid = to_r
 _END = "SELECT {schema}.end_call(%(is_guarded)s, %(settings)s, %(statement)s, %(ids)s, %(token)s, %(details)s)"
 # In a connection's info: that statement with its schema filled in, and the settings that it restores.
 _END_CALL = "call.end"
+
+Around = Callable[[AsyncSession, "Call"], AbstractAsyncContextManager[object]]
 
 # Tasks inherit it, so the engine's hooks find the call from any task that its code has started.
 _current: ContextVar["Call"] = ContextVar("call")
@@ -78,12 +82,31 @@ class CallDatabase(Database):
         info[_END_CALL] = _END.format(schema=schema), as_json(settings)
 
 
+class Surroundings(NamedTuple):
+    """What all calls of one executor have in common."""
+
+    # For looking at a call from outside.
+    observer: Database
+    types: KnownTypes
+    around: Around | None
+
+
 class Call:
-    """The code's writes commit with the `record`, or nothing of them stays. A connection is taken on first use."""
+    """The code's writes commit with the `record`, or nothing of them stays. A connection is taken on first use.
+
+    A service's `around` is given it, and may read `type` and `attempt`. For a list they are its first member's.
+    """
 
     def __init__(
-        self, database: CallDatabase, record: Record, short_lock_wait: float | None, observer: Database
+        self,
+        claim: Claim[Any],
+        record: Record,
+        database: CallDatabase,
+        short_lock_wait: float | None,
+        surroundings: Surroundings,
     ) -> None:
+        self.type: str = claim.content.type
+        self.attempt = claim.attempts + 1
         self.session = AsyncSession(
             database.engine,
             sync_session_class=CallSession,
@@ -96,7 +119,13 @@ class Call:
         self.contention: BaseException | None = None
         self.is_ending = self.is_committed = self._is_discarded = False
         self._database, self._record, self._short_lock_wait = database, record, short_lock_wait
-        self._observer = observer
+        self._observer, self._types, self._around = surroundings
+        self._entered = AsyncExitStack()
+        # Set while a checkpoint commits.
+        self._checkpoint: Record | None = None
+        self._checkpoint_error: BaseException | None = None
+        # Of its time limit.
+        self._spent = 0.0
         self._look: asyncio.Task[Exception | None] | None = None
         self._was_blocked = False
         self._watchdog: Watchdog | None = None
@@ -107,23 +136,27 @@ class Call:
         return cast(CallSession, self.session.sync_session).guard
 
     async def make(
-        self, code: Callable[[AsyncSession], Awaitable[None]], seconds: float, must_give_way: MustGiveWay
+        self, code: Callable[[], Awaitable[None]], seconds: float, must_give_way: MustGiveWay
     ) -> Failure | None:
         """Returns the verdict: None if the call has committed."""
         # In a task of its own, so that code which cancels itself is not taken for a shutdown.
         task = asyncio.create_task(self._run(code))
-        spent, looked = 0.0, time.monotonic()
+        looked = time.monotonic()
         try:
             while True:
-                await asyncio.wait([task], timeout=min(seconds - spent, WATCH_SECONDS))
+                await asyncio.wait([task], timeout=min(seconds - self._spent, WATCH_SECONDS))
                 before, looked = looked, time.monotonic()
                 # A longer gap means that the whole process was frozen, which is not the code's fault.
-                spent += min(looked - before, 4 * WATCH_SECONDS)
+                spent = self._spent = self._spent + min(looked - before, 4 * WATCH_SECONDS)
                 if self.is_committed:
                     return await task
                 # Ahead of the code's own error, because the server has the same limit and may report it first.
                 if spent >= seconds:
-                    return await self._stop(task, await self._why_late(task, seconds))
+                    late = await self._why_late(task, seconds)
+                    # A checkpoint may have committed in the meantime.
+                    if self._spent >= seconds:
+                        return await self._stop(task, late)
+                    continue
                 if task.done():
                     failure = Failure("raised", asyncio.CancelledError()) if task.cancelled() else task.result()
                     return failure and replace(failure, seconds=spent)
@@ -135,10 +168,52 @@ class Call:
         finally:
             task.cancel()
 
-    async def _run(self, code: Callable[[AsyncSession], Awaitable[None]]) -> Failure | None:
+    async def inside_around(self, code: Callable[[], Awaitable[None]]) -> None:
+        if self._around is None:
+            await code()
+            return
+        raised = None
+        async with self._entered:
+            try:
+                await self._enter_around()
+                await code()
+                await self._leave_around()
+            except BaseException as error:
+                raised = error
+                raise
+        # An `around` that swallows an error must not turn half of the work into a success.
+        if raised:
+            raise raised
+
+    async def _enter_around(self) -> None:
+        if self._around:
+            await self._entered.enter_async_context(self._around(self.session, self))
+
+    async def _leave_around(self) -> None:
+        # The code's last changes are written while whatever `around` has set still holds.
+        await self.session.flush()
+        await self._entered.aclose()
+
+    async def commit_so_far(self, table: Table, details: object) -> None:
+        """A checkpoint. What `around` has set ends with the transaction, so it is left and entered again."""
+        self._checkpoint = self._record._replace(table=table, details=details)
+        try:
+            await self._leave_around()
+            await self.session.run_sync(self._commit)
+            self._spent, self._was_blocked, self.contention = 0.0, False, None
+            if self.type in self._types.stopped:
+                raise Paused("its type was paused")
+            await self._enter_around()
+        except BaseException as error:
+            self._checkpoint_error = error
+            raise
+        finally:
+            self._checkpoint, self.is_ending = None, False
+
+    async def _run(self, code: Callable[[], Awaitable[None]]) -> Failure | None:
         _current.set(self)
         try:
-            await code(self.session)
+            await code()
             await self.session.run_sync(self._commit)
         except BaseException as error:
             if self.is_committed:
@@ -150,15 +225,22 @@ class Call:
 
     def _commit(self, session: Session) -> None:
         assert isinstance(session, CallSession)
-        # Code that has caught an outage has not done its work. Nor has code that gave up on a lock, if that was
-        # only because we had shortened its wait.
-        if error := self.outage or (self.contention if self._short_lock_wait else None):
+        # Code that has caught an outage or a checkpoint's error has not done its work. Nor has code that gave up on
+        # a lock, if that was only because we had shortened its wait.
+        if error := self.outage or self._checkpoint_error or (self.contention if self._short_lock_wait else None):
             raise error
         if session.has_rolled_back and len(self._record.ids) > 1:
             raise RuntimeError("it rolled back the work of a whole list")
         self.is_ending = True
         session.commit_for_real()
-        Session.close(session)
+        if not self._checkpoint:
+            Session.close(session)
+
+    def note_commit(self, session: CallSession) -> None:
+        if self._checkpoint:
+            session.start_afresh()
+        else:
+            self.is_committed = True
 
     def _discard(self, session: Session) -> None:
         """Throwing the connection away rolls back, and ends whatever else the code has left on it."""
@@ -172,7 +254,7 @@ class Call:
 
     def _verdict(self, error: BaseException) -> Failure:
         if isinstance(error, RetryLater):
-            return Failure("postponed", error)
+            return Failure("postponed", error, retry_after=error.seconds)
         if self.outage or (self.guard and self.guard.driver.broken):
             return Failure("outage", self.outage or error)
         # Code that has recovered from a lock, and then fails for some other reason, is at fault itself.
@@ -180,8 +262,8 @@ class Call:
         is_still_blocked = self.contention and (has_not_recovered or self._short_lock_wait)
         if is_still_blocked or any(map(is_contention, _causes(error))):
             return Failure("contention", self.contention or error)
-        if isinstance(error, LeaseLost):
-            return Failure("lost", error)
+        if isinstance(ending := self._checkpoint_error or error, LeaseLost | Paused):
+            return Failure("lost" if isinstance(ending, LeaseLost) else "paused", ending)
         if not self.is_ending and self.guard and self.guard.has_ended:
             return Failure("refused", refusal())
         return Failure("refused" if isinstance(error, CannotHandle) else "raised", error)
@@ -197,7 +279,8 @@ class Call:
             return Failure("outage", error)
         if self._was_blocked:
             return Failure("contention", TimeoutError(f"waits for locks made it take over {seconds:g} s"), seconds)
-        return Failure("timed out", TimeoutError(f"it took longer than {seconds:g} s"), seconds)
+        where = ended.error.__traceback__ if ended else traceback_of_waiting(task)
+        return Failure("timed out", TimeoutError(f"it took longer than {seconds:g} s").with_traceback(where), seconds)
 
     async def _look_for_lock(self) -> Exception | None:
         """Notes whether the call waits for a lock right now. Returns the error if the database does not answer."""
@@ -214,7 +297,8 @@ class Call:
         """The code may ignore being cancelled, so its connection is cut as well."""
         if self.is_committed:
             return None
-        driver, watchdog = self.guard and self.guard.driver, self._watchdog
+        guard, watchdog = self.guard, self._watchdog
+        driver = guard and guard.driver
         task.cancel()
         if driver and watchdog and is_waiting(driver):
             await asyncio.wait([task], timeout=CANCEL_SECONDS)
@@ -223,7 +307,8 @@ class Call:
                 await self._database.close()
         if self.is_committed:
             return None
-        if driver:
+        # After a checkpoint, that connection is back in the pool.
+        if driver and guard is self.guard:
             hang_up(driver)
         return failure
 
@@ -245,7 +330,7 @@ class Call:
         """Runs after the session's last flush and its hooks, straight before the COMMIT."""
         if not (self.is_ending and self.guard):
             raise refusal()
-        (end_call, settings), record = connection.info[_END_CALL], self._record
+        (end_call, settings), record = connection.info[_END_CALL], self._checkpoint or self._record
         parameters = {
             "is_guarded": self.guard.is_declared,
             "settings": settings,
@@ -282,7 +367,7 @@ def _begin(session: CallSession, transaction: SessionTransaction, connection: Co
 @event.listens_for(CallSession, "after_commit")
 def _note_commit(session: Session) -> None:
     if not session.in_nested_transaction():
-        session.info[Call].is_committed = True
+        session.info[Call].note_commit(session)
 
 
 def _record_before_commit(connection: Connection) -> None:

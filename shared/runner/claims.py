@@ -3,12 +3,13 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 from uuid import UUID
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from shared.database import Database, as_array, as_json
+from shared.origin import Origin
 
 # How long the work of a dead process waits. A live one renews its leases, and can miss several renewals.
 LEASE_SECONDS = 10
@@ -18,7 +19,17 @@ LEASE_SECONDS = 10
 # then on a death is that suspect's own.
 SUSPECT = 2
 
-T = TypeVar("T")
+
+class Content(Protocol):
+    @property
+    def type(self) -> str: ...
+
+    @property
+    def origin(self) -> Origin:
+        """As it was stored with the work."""
+
+
+T = TypeVar("T", bound=Content)
 
 _RENEW = """
 UPDATE {name} SET {lease_end} = now() + make_interval(secs => %(seconds)s)
@@ -32,8 +43,9 @@ RETURNING id
 
 _GIVE_BACK = """
 UPDATE {name} AS work
-SET state = new.state, attempts = new.attempts, setbacks = new.setbacks, last_error = new.error,
-    lease_token = NULL, open_runs = 0, {reschedule}
+SET state = CASE WHEN new.state = 'waiting' THEN '{waiting}' ELSE new.state END, attempts = new.attempts,
+    setbacks = new.setbacks, last_error = coalesce(new.error, last_error), lease_token = NULL, open_runs = 0,
+    {reschedule}
 FROM json_to_recordset(%(rows)s::json)
     AS new (id uuid, token uuid, state text, attempts int, setbacks int, error text, pause float8)
 WHERE work.id = ANY (%(ids)s::uuid[]) AND work.id = new.id AND lease_token = new.token AND finished_at IS NULL
@@ -45,6 +57,8 @@ class Table(NamedTuple):
     """Where one kind of work is stored."""
 
     name: str
+    # Its word for the state of a row that waits for its turn, with nothing wrong.
+    waiting: str
     # The column that holds the end of a row's lease.
     lease_end: str
     # An assignment that makes a row due again in `new.pause` seconds.
@@ -79,6 +93,11 @@ class Claim(Generic[T]):
     span: Span = INVALID_SPAN
 
     @property
+    def baggage(self) -> Hashable:
+        """A list never mixes baggage, so that a call works for one tenant, if that is what the baggage holds."""
+        return frozenset(self.content.origin.baggage.items())
+
+    @property
     def is_suspect(self) -> bool:
         return self.open_runs > SUSPECT
 
@@ -94,7 +113,8 @@ class Outcome(NamedTuple):
     state: Literal["retrying", "failed", "waiting"]
     attempts: int
     error: str | None
-    pause: float = 0
+    # None for an inbox message that waits for the one before it.
+    pause: float | None = 0
     # How many calls in a row have met a locked row or lost their connection.
     setbacks: int = 0
 

@@ -11,26 +11,30 @@ import asyncio
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from math import inf
 from typing import ClassVar, Generic, TypeVar
 
 import structlog
 from opentelemetry.trace import Span
-from prometheus_client import Counter
-from sqlmodel.ext.asyncio.session import AsyncSession
+from prometheus_client import Counter, Histogram
 
 from shared.database import Database
+from shared.origin import Origin, begin_call
 from shared.runner import claims, work_types
-from shared.runner.call import Call, CallDatabase
-from shared.runner.claims import LEASE_SECONDS, Claim, Outcome, Record, Table
-from shared.runner.places import SLOW_SECONDS, Places, never
+from shared.runner.call import Around, Call, CallDatabase, Surroundings
+from shared.runner.claims import LEASE_SECONDS, Claim, Outcome, Record, T, Table
+from shared.runner.places import never
 from shared.runner.renewal import renewing
-from shared.runner.verdicts import CannotHandle, Failure, LeaseLost
+from shared.runner.stack import last_line_in
+from shared.runner.verdicts import BreaksContract, CannotHandle, Failure, LeaseLost, Paused, PauseType
 from shared.runner.waiting import wait_for
-from shared.telemetry import tracing
-from shared.telemetry.errors import describe, traceback_of
+from shared.runner.work import WorkType
+from shared.runner.work_types import KnownTypes
+from shared.telemetry import logs, tracing
+from shared.telemetry.errors import describe
 
 log = structlog.get_logger()
 
@@ -44,36 +48,12 @@ AFTER_OUTAGE_SECONDS = 1
 MAX_SETBACK_PAUSE_SECONDS = 30
 # At a shutdown, the time that work in hand has to finish. The rest is handed back.
 DRAIN_SECONDS = 3
-# Work is taken in portions that last about this long: a list for one call, or the jobs that are claimed ahead.
-PORTION_SECONDS = 0.5
-# Only a time-out makes lists shorter than this. If they are slow for waiting on busy rows, shorter ones are worse.
-SHORT_LIST = 100
+# How often the table of types is read, and so how soon a pause is noticed.
+READ_TYPES_SECONDS = 1
+# Work that this release cannot read is left for this long, in which a replica of another release can claim it.
+LEAVE_SECONDS = 1
 
-T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class WorkType(Generic[T]):
-    """A handler or a type of job, with its limits."""
-
-    code: Callable[[AsyncSession, Sequence[Claim[T]]], Awaitable[None]]
-    seconds: float
-    attempts: int
-    # The seconds to wait after so many attempts.
-    back_off: Callable[[int], float]
-    places: Places
-    database: CallDatabase
-    # How many of its claims take PORTION_SECONDS, going by the calls so far.
-    portion: float
-    takes_list: bool
-
-    def note_pace(self, count: int, seconds: float, *, has_timed_out: bool) -> None:
-        fitting = max(1, count * PORTION_SECONDS / seconds)
-        if not self.takes_list or has_timed_out:
-            self.portion = fitting
-        else:
-            # A short list says little about a long one, so only a slow call makes lists shorter.
-            self.portion = max(fitting, self.portion if seconds < SLOW_SECONDS else min(self.portion, SHORT_LIST))
+R = TypeVar("R")
 
 
 class Executor(ABC, Generic[T]):
@@ -81,22 +61,25 @@ class Executor(ABC, Generic[T]):
 
     table: ClassVar[Table]
     kind: ClassVar[work_types.Kind]
-    versions: dict[str, str]
-    # What the log calls one piece of this work, and the counter of the attempts that it uses.
+    # What the log calls one piece of this work, the counter of the attempts that it uses, and the times of its calls.
     noun: ClassVar[str]
     failures: ClassVar[Counter]
+    durations: ClassVar[Histogram]
+    advice_on_time_out: ClassVar[str] = ""
     # A claim that has waited this long since its last renewal may have been lost, and is checked before its call.
     trusted_seconds: ClassVar[float] = LEASE_SECONDS
     call_databases: list[CallDatabase]
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, versions: Mapping[str, str], around: Around | None) -> None:
+        self.types = KnownTypes(database, self.kind, versions)
         # Set whenever there may be something to claim.
         self.changed = asyncio.Event()
         self.in_hand: dict[Claim[T], WorkType[T]] = {}
         self._database = database
+        self._surroundings = Surroundings(database, self.types, around)
         self._tasks: set[asyncio.Task[None]] = set()
         self._recording = asyncio.Lock()
-        self._next_upkeep = self._last_seen_running = 0.0
+        self._next_upkeep = self._next_reading = self._next_look = self._last_seen_running = 0.0
         self._suspect: Claim[T] | None = None
         self._suspect_has_ended = False
 
@@ -113,6 +96,10 @@ class Executor(ABC, Generic[T]):
         """Claims and starts one suspect, unless there is one in hand."""
 
     @abstractmethod
+    def _origin_of(self, claim: Claim[T]) -> Origin:
+        """As its handler or job sees it."""
+
+    @abstractmethod
     def _span_of(self, claim: Claim[T]) -> Span: ...
 
     @abstractmethod
@@ -126,28 +113,36 @@ class Executor(ABC, Generic[T]):
 
     # The loop.
 
-    async def compare_types(self) -> None:
-        await work_types.report(self._database, self.kind, self.versions)
-
     async def run(self, stop: asyncio.Event) -> None:
         """Calls that are under way outlast an error here. On `stop` they get a moment, and are then handed back."""
         try:
             with renewing(self._database.connection_string, self.table, self._claims_to_renew):
                 while not stop.is_set():
                     self.changed.clear()
-                    self._last_seen_running = time.monotonic()
-                    if time.monotonic() >= self._next_upkeep:
-                        self._next_upkeep = time.monotonic() + UPKEEP_SECONDS
-                        await self.compare_types()
-                        await self.keep_up()
+                    self._last_seen_running, self._next_look = time.monotonic(), inf
+                    await self._do_what_is_periodic()
                     if self._suspect_has_ended:
                         self._suspect_has_ended = False
                         await self._claim_suspect()
                     await self.claim_due()
-                    await wait_for(self.changed, POLL_SECONDS)
+                    await wait_for(self.changed, min(self._next_look - time.monotonic(), POLL_SECONDS))
         finally:
             if stop.is_set():
                 await self._drain()
+
+    async def _do_what_is_periodic(self) -> None:
+        now = time.monotonic()
+        if needs_upkeep := now >= self._next_upkeep:
+            await self.types.report()
+        if needs_upkeep or now >= self._next_reading:
+            self._next_reading = now + READ_TYPES_SECONDS
+            await self.types.read()
+        if needs_upkeep:
+            self._next_upkeep = now + UPKEEP_SECONDS
+            await self.keep_up()
+
+    def look_again_within(self, seconds: float) -> None:
+        self._next_look = min(self._next_look, time.monotonic() + seconds)
 
     def _claims_to_renew(self) -> list[Claim[T]]:
         """Code may block the event loop for as long as its time limit. After that, the process counts as dead."""
@@ -155,16 +150,20 @@ class Executor(ABC, Generic[T]):
         longest = max((work.seconds for work in in_hand.values()), default=0)
         return list(in_hand) if time.monotonic() - self._last_seen_running < longest + POLL_SECONDS else []
 
-    def start(self, work: WorkType[T], claimed: Sequence[Claim[T]]) -> None:
-        """Sees the claims through in the background, as one call if that succeeds."""
+    def start(self, work: WorkType[T], claimed: Sequence[Claim[T]], after: float = 0) -> None:
+        """Sees the claims through in the background, as one call if that succeeds, `after` so many seconds."""
 
         async def see_through() -> None:
             try:
+                if after > 0:
+                    await asyncio.sleep(after)
                 await self._work_off(work, claimed)
             finally:
+                work.calls -= 1
                 self._tasks.discard(task)
                 self._let_go(claimed)
 
+        work.calls += 1
         self.in_hand.update(dict.fromkeys(claimed, work))
         if claimed[0].is_suspect:
             self._suspect = claimed[0]
@@ -201,44 +200,95 @@ class Executor(ABC, Generic[T]):
     async def _work_off(
         self, work: WorkType[T], claimed: Sequence[Claim[T]], *, is_slow: bool = False, is_part: bool = False
     ) -> None:
-        if claimed[0].deaths_alone >= work.attempts:
+        if claimed[0].deaths_alone >= work.deaths:
             failure: Failure | None = Failure("died", CannotHandle("the process died each time that this ran"))
         else:
             failure = await self._call(work, claimed, is_slow, is_part)
         if failure is None:
             self._report_done(claimed)
-        elif len(claimed) > 1 and (failure.kind != "outage" or await self._database_answers()):
-            # Nobody is blamed for a list. Unless the database is away, it is split until the claim at fault is alone.
+        elif len(claimed) > 1 and not await self._is_true_of_all(failure):
+            # Nobody is blamed for a list. It is split until the claim at fault is alone.
             parts = _split(claimed, failure)
             if behind := set(claimed).difference(*parts):
-                await self._give_back({claim: Outcome("waiting", claim.attempts, None) for claim in behind})
+                await self._give_back({claim: Outcome("waiting", claim.attempts, None, None) for claim in behind})
             await asyncio.gather(*(self._work_off(work, part, is_part=True) for part in parts))
         elif failure.kind == "gave way":
             await self._work_off(work, claimed, is_slow=True)
+        elif isinstance(failure.error, BreaksContract) and await self._has_another_version(claimed[0]):
+            await self._record(work, claimed, Failure("postponed", failure.error, retry_after=LEAVE_SECONDS))
         else:
             await self._record(work, claimed, failure)
+
+    async def _is_true_of_all(self, failure: Failure) -> bool:
+        """Whether no part of a list would fare better. If one has lost its lease, the others are claimed anew."""
+        if failure.kind == "outage":
+            return not await self._database_answers()
+        return failure.kind in ("paused", "lost") or failure.holds_type
+
+    async def _has_another_version(self, claim: Claim[T]) -> bool:
+        await self._wait_out_outage(self.types.read)
+        return claim.content.type in self.types.in_two_versions
 
     async def _call(
         self, work: WorkType[T], claimed: Sequence[Claim[T]], is_slow: bool, is_part: bool
     ) -> Failure | None:
         async with work.places.take(is_slow=is_slow) as must_give_way:
+            types = {claim.content.type for claim in claimed}
+            if types & self.types.stopped:
+                return Failure("paused", Paused("its type was paused"))
             if time.monotonic() - claimed[0].renewed_at >= self.trusted_seconds and not await self._renew(claimed):
                 return Failure("lost", LeaseLost("its lease was not confirmed after it had waited for a place"))
             started, seconds, short_lock_wait = time.monotonic(), work.seconds, work.places.short_lock_wait()
             if len(claimed) > 1:
                 # Splitting a list costs many calls, so it never gives way, and has its full wait for a lock once.
-                # In return it has only half of the time.
-                seconds, must_give_way, short_lock_wait = seconds / 2, never, short_lock_wait if is_part else None
+                seconds, must_give_way = work.seconds_for_list, never
+                short_lock_wait = short_lock_wait if is_part else None
             for claim in claimed if tracing.is_on() else ():
                 claim.span = self._span_of(claim)
-            call = Call(work.database, self._record_of(claimed), short_lock_wait, self._database)
-            failure = await call.make(lambda session: work.code(session, claimed), seconds, must_give_way)
+            call = Call(claimed[0], self._record_of(claimed), work.database, short_lock_wait, self._surroundings)
+            failure = await call.make(partial(self._run_code, work, claimed, call), seconds, must_give_way)
+            took = time.monotonic() - started
+            # Before the place is free, so that the next call does not start.
+            if failure:
+                await self._stop_type_if_asked(claimed, failure)
+        for name in types:
+            # Only a registered type becomes a label, as anyone who can publish can make up others.
+            self.durations.labels(
+                name if name in self.types.own else "other", failure.kind if failure else "done"
+            ).observe(took)
         if failure is None or failure.kind == "timed out":
-            work.note_pace(len(claimed), time.monotonic() - started, has_timed_out=failure is not None)
+            work.note_pace(len(claimed), took, has_timed_out=failure is not None)
         elif failure.kind == "contention" and failure.seconds >= work.database.limits.lock_wait:
             work.places.note_full_lock_wait()
+        if failure and failure.kind == "timed out":
+            where = last_line_in(failure.error.__traceback__, work.function.__module__) or "its end"
+            failure.error.args = (
+                f"{failure.error}, and was at {where}{'' if work.takes_list else self.advice_on_time_out}",
+            )
         tracing.end([claim.span for claim in claimed], failure.error if failure else None)
         return failure
+
+    async def _run_code(self, work: WorkType[T], claimed: Sequence[Claim[T]], call: Call) -> None:
+        origins = [self._origin_of(claim) for claim in claimed]
+        # The code's own log lines have the origin too.
+        structlog.contextvars.bind_contextvars(**begin_call(call.session, origins).fields())
+        argument = work.prepare(call.session, claimed, origins)
+        with nullcontext() if work.takes_list else tracing.within(claimed[0].span):
+            await call.inside_around(partial(work.function, call.session, argument))
+
+    async def _stop_type_if_asked(self, claimed: Sequence[Claim[T]], failure: Failure) -> None:
+        if failure.holds_type:
+            for claim in {claim.content.type: claim for claim in claimed}.values():
+                await self._wait_out_outage(partial(self._hold, claim, failure.retry_after))
+        elif isinstance(failure.error, PauseType) and len(claimed) == 1:
+            name, why = claimed[0].content.type, describe(failure.error)
+            await self._wait_out_outage(partial(work_types.pause, self._database, self.kind, name, by=why))
+        else:
+            return
+        await self._wait_out_outage(self.types.read)
+
+    async def _hold(self, claim: Claim[T], seconds: float) -> None:
+        await work_types.hold(self._database, self.kind, claim.content.type, seconds)
 
     async def _renew(self, claimed: Sequence[Claim[T]]) -> bool:
         """Whether the database answers, and the lease is still ours."""
@@ -272,27 +322,34 @@ class Executor(ABC, Generic[T]):
                 return Outcome("retrying", attempts, error, pause * random.uniform(1, 1.2), claim.setbacks + 1)
             case "postponed":
                 return Outcome("retrying", attempts, error, failure.retry_after)
-            case "lost" | "gave way":
-                return Outcome("retrying", attempts, error)
+            case "paused" | "lost" | "gave way":
+                return Outcome("retrying" if attempts else "waiting", attempts, None)
 
     async def _record(self, work: WorkType[T], claimed: Sequence[Claim[T]], failure: Failure) -> None:
         outcomes = {claim: self._outcome(work, claim, failure) for claim in claimed}
         is_held = await self._give_back(outcomes)
         for claim, outcome in outcomes.items():
             fields, used = self._log_fields(claim), outcome.attempts - claim.attempts
+            what = f"{self.noun} {outcome.state}"
             if not is_held:
                 log.info(f"{self.noun} was finished, repaired or taken over while this call ran", **fields)
-                continue
-            self.failures.inc(used)
-            fields |= {"traceback": traceback_of(failure.error)} if used else {}
-            log.warning(f"{self.noun} {outcome.state}", attempts=outcome.attempts, error=outcome.error, **fields)
+            elif used:
+                self.failures.inc(used)
+                logs.report(what, failure.error, attempts=outcome.attempts, **fields)
+            elif outcome.error:
+                log.warning(what, attempts=outcome.attempts, error=outcome.error, **fields)
+            else:
+                log.info(f"{self.noun} handed back", cause=describe(failure.error), **fields)
 
     async def _give_back(self, outcomes: dict[Claim[T], Outcome]) -> bool:
-        """Waits out an outage, which would otherwise look like a death. Only one verdict at a time tries."""
+        return await self._wait_out_outage(partial(claims.give_back, self._database, self.table, outcomes))
+
+    async def _wait_out_outage(self, step: Callable[[], Awaitable[R]]) -> R:
+        """A verdict that was not recorded would look like a death. Only one at a time tries."""
         while True:
             async with self._recording:
                 try:
-                    return await claims.give_back(self._database, self.table, outcomes)
+                    return await step()
                 except Exception as error:
                     log.debug("a verdict waits for the database", error=describe(error))
                     await asyncio.sleep(POLL_SECONDS)

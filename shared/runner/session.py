@@ -75,6 +75,10 @@ class CallSession(ServiceSession):
         connection_of(self)
         super().commit()
 
+    def start_afresh(self) -> None:
+        """After a checkpoint. Its next statement begins another transaction, perhaps on another connection."""
+        self.guard, self._savepoint, self._is_in_block = None, None, False
+
     def _release_savepoint(self) -> None:
         """Each savepoint that stayed open would keep a lock, and committing row by row would use them all up."""
         while (inner := self.get_nested_transaction()) and inner is not self._savepoint:

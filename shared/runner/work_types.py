@@ -5,18 +5,22 @@ Every executor reports the types that it handles. So each knows what is paused, 
 
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
+from hashlib import blake2b
 from typing import Literal, NamedTuple
 
+from pydantic import BaseModel, PydanticInvalidForJsonSchema
 from sqlalchemy import Text
 from sqlmodel import SQLModel
+from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.columns import BYTEWISE_TEXT, column, moment
-from shared.database import Database, as_json
+from shared.database import Database, as_json, execute
 from shared.refusals import NotFound
 
 Kind = Literal["inbox", "jobs"]
 
-# A type counts as handled for this long after its last report, which lets its only replica restart.
+# A type counts as handled until other replicas have reported for this long without it. So its only one can restart.
 LIVE_SECONDS = 60
 # A row is written again after this long, however often replicas report.
 WRITE_SECONDS = 10
@@ -43,10 +47,12 @@ ON CONFLICT (kind, type) DO UPDATE SET seen_at = now(), version = excluded.versi
 """
 
 _LIST = """
-SELECT type, seen_at > now() - make_interval(secs => %(live)s),
-    coalesce(changed_at > now() - make_interval(secs => %(live)s), false),
+SELECT type, seen_at > recently, coalesce(changed_at > recently, false),
     paused_at, paused_by, CASE WHEN held_until > worker_now() THEN held_until END
-FROM work_types WHERE kind = %(kind)s AND type <> '' ORDER BY type
+FROM work_types, (
+    SELECT seen_at - make_interval(secs => %(live)s) FROM work_types WHERE kind = %(kind)s AND type = ''
+) AS anyone (recently)
+WHERE kind = %(kind)s AND type <> '' ORDER BY type
 """
 
 _PAUSE = """
@@ -93,9 +99,37 @@ class Listed(NamedTuple):
     held_until: datetime | None
 
 
-async def report(database: Database, kind: Kind, versions: Mapping[str, str]) -> None:
-    rows = as_json({**versions, "": ""})
-    await database.query(_REPORT, kind=kind, versions=rows, live=LIVE_SECONDS, write=WRITE_SECONDS)
+class KnownTypes:
+    """One executor's view of the table, as of its last reading."""
+
+    def __init__(self, database: Database, kind: Kind, versions: Mapping[str, str]) -> None:
+        self.own = frozenset(versions)
+        self.known = self.live = self.own
+        # Paused or held.
+        self.stopped = self.in_two_versions = frozenset[str]()
+        self._database, self._kind, self._versions = database, kind, as_json({**versions, "": ""})
+
+    async def report(self) -> None:
+        await self._database.query(
+            _REPORT, kind=self._kind, versions=self._versions, live=LIVE_SECONDS, write=WRITE_SECONDS
+        )
+
+    async def read(self, session: AsyncSession | None = None) -> None:
+        """Given a session, it takes no second connection."""
+        query = partial(execute, session) if session else self._database.query
+        rows = [Listed._make(row) for row in await query(_LIST, kind=self._kind, live=LIVE_SECONDS)]
+        self.known = self.own | {row.type for row in rows}
+        self.live = self.own | {row.type for row in rows if row.is_live}
+        self.stopped = self.live & {row.type for row in rows if row.paused_at or row.held_until}
+        self.in_two_versions = frozenset(row.type for row in rows if row.has_two_versions)
+
+
+def version_of(contract: type[BaseModel]) -> str:
+    """It changes when the class allows other payloads, as far as its schema shows."""
+    try:
+        return blake2b(as_json(contract.model_json_schema()).encode(), digest_size=8).hexdigest()
+    except PydanticInvalidForJsonSchema:
+        return ""
 
 
 async def listed(database: Database, kind: Kind) -> list[Listed]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from shared.outbox import writer as event_writer
 from shared.outbox.cdc import ChangeStream
 from shared.outbox.relay import Relay
 from shared.resources import RESOURCES
+from shared.runner.call import Around
 from shared.runner.executor import Executor
 from shared.runner.waiting import wait_for
 from shared.runtime import retention, shutdown
@@ -32,11 +33,18 @@ log = structlog.get_logger()
 
 # How long a service that starts "now" puts off answering, so as to bind its queue first.
 SUBSCRIBE_WAIT_SECONDS = 10
+# The same for any service, so as to tell the other replicas which types it handles.
+REPORT_WAIT_SECONDS = 2
 # For the relay's three batches, the inbox, and everything else that runs in the background.
 BACKGROUND_CONNECTIONS = 5
 PROBE_CONNECTIONS = 2
 
 Loop = Callable[[asyncio.Event], Awaitable[None]]
+
+
+def configure_telemetry(service: Service, settings: RelaySettings) -> None:
+    logs.configure(service.name, settings.log_level)
+    tracing.configure(service.name)
 
 
 class Runtime:
@@ -46,10 +54,13 @@ class Runtime:
     """
 
     def __init__(
-        self, service: Service, settings: RelaySettings, inbox: Inbox | None, worker: Worker | None = None
+        self,
+        service: Service,
+        settings: RelaySettings,
+        inbox: Inbox | None,
+        worker: Worker | None = None,
+        around: Around | None = None,
     ) -> None:
-        logs.configure(service.name, settings.log_level)
-        tracing.configure(service.name)
         self.service = service
         self.settings = settings
         url = settings.database_url.get_secret_value()
@@ -64,6 +75,7 @@ class Runtime:
         self._consumer: Consumer | None = None
         self._databases = [self.database, self.background, self.probes]
         self._wakers: list[Callable[[], None]] = []
+        self._executors: list[Executor[Any]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._loops: dict[str, Loop] = {
             "retention": partial(retention.run, self.background, settings.retention_seconds)
@@ -79,22 +91,24 @@ class Runtime:
             self.change_stream = ChangeStream(self.background, self.relay.backlog)
             self._loops["change stream"] = self.change_stream.run
         if inbox and service.subscribes_to and isinstance(settings, Settings):
-            self._add_consumer(inbox, settings)
-        if worker and worker.types:
-            dispatcher = JobDispatcher(worker, url, self.background)
+            self._add_consumer(inbox, settings, around)
+        # Even with no types, as it clears away the tick of a schedule that has been removed.
+        if worker:
+            dispatcher = JobDispatcher(worker, url, self.background, around)
             self._add_executor("worker", dispatcher)
             session_info[job_writer.ON_COMMIT] = dispatcher.changed.set
         for database in self._databases:
             database.session_info = session_info
 
-    def _add_consumer(self, inbox: Inbox, settings: Settings) -> None:
+    def _add_consumer(self, inbox: Inbox, settings: Settings, around: Around | None) -> None:
         places = max(2, settings.database_pool_size // 2)
-        dispatcher = InboxDispatcher(self.service, inbox, settings, self.background, places)
+        dispatcher = InboxDispatcher(self.service, inbox, settings, self.background, places, around)
         self._add_executor("handlers", dispatcher)
         self._consumer = Consumer(self.service, settings, dispatcher)
         self._loops["consumer"] = self._consumer.run
 
     def _add_executor(self, name: str, executor: Executor[Any]) -> None:
+        self._executors.append(executor)
         self._loops[name] = executor.run
         self._databases += executor.call_databases
         self._wakers.append(executor.changed.set)
@@ -112,6 +126,14 @@ class Runtime:
         await schema.check(self.service, self.background)
         await loop(stop)
 
+    async def _report_types(self) -> None:
+        """So that, once this replica answers, older ones leave it what only it handles. Each loop tries again."""
+        with suppress(Exception):
+            async with asyncio.timeout(REPORT_WAIT_SECONDS):
+                for executor in self._executors:
+                    await schema.check(self.service, self.background)
+                    await executor.types.report()
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stop = asyncio.Event()
@@ -120,6 +142,7 @@ class Runtime:
             for name, loop in self._loops.items()
         ]
         try:
+            await self._report_types()
             if self._consumer and self.service.starts == "now":
                 # So that, unless a server is away, whatever happens once the service answers is after its start.
                 await wait_for(self._consumer.subscribed, SUBSCRIBE_WAIT_SECONDS)

@@ -11,6 +11,7 @@ from starlette.types import Lifespan
 from shared.inbox import Inbox
 from shared.jobs import Worker
 from shared.resources import RESOURCES
+from shared.runner.call import Around
 from shared.settings import Settings
 
 
@@ -20,6 +21,7 @@ class Wiring:
     worker: Worker | None
     settings: type[Settings]
     lifespan: Lifespan[FastAPI] | None
+    around: Around | None = None
 
     @asynccontextmanager
     async def opened(self, app: FastAPI, resources: list[object]) -> AsyncIterator[Mapping[str, Any]]:

@@ -6,6 +6,8 @@
 import logging
 import sys
 import time
+from collections.abc import Hashable
+from traceback import walk_tb
 
 import structlog
 from opentelemetry import trace
@@ -13,8 +15,30 @@ from pydantic_core import to_json
 from structlog.typing import EventDict, WrappedLogger
 
 from shared.telemetry import tracing
+from shared.telemetry.errors import describe, traceback_of
 
 _HANDLER_NAME = "json-lines"
+# An error that keeps coming from one place has a line each time, and its traceback this often.
+TRACEBACK_SECONDS = 60
+
+_errors = logging.getLogger("shared.errors")
+_traceback_due_at: dict[Hashable, float] = {}
+
+
+def report(event: str, error: BaseException, **fields: object) -> None:
+    """Logs a fault of the service's code through standard logging, which is where error trackers listen."""
+    _errors.error(event, exc_info=error, extra={"fields": fields})
+
+
+def _expand_report(_: WrappedLogger, __: str, entry: EventDict) -> EventDict:
+    """Python's own traceback would quote the input of a payload that is not valid."""
+    if (record := entry["_record"]).name == _errors.name:
+        _, error, traceback = entry.pop("exc_info")
+        entry.update(record.fields, error=describe(error))
+        place = type(error), *((frame.f_code, line) for frame, line in walk_tb(traceback))
+        if time.monotonic() >= _traceback_due_at.get(place, 0):
+            _traceback_due_at[place], entry["traceback"] = time.monotonic() + TRACEBACK_SECONDS, traceback_of(error)
+    return entry
 
 
 def _line(fields: EventDict) -> bytes:
@@ -30,7 +54,8 @@ def configure(service_name: str, level: str) -> None:
             entry["trace_id"] = trace.format_trace_id(span.trace_id)
         if not (members := entry.pop("for_each", [{}])):
             raise structlog.DropEvent
-        return b"\n".join([_line({**member, **entry}) for member in members])
+        context = structlog.contextvars.get_contextvars()
+        return b"\n".join([_line({**context, **member, **entry}) for member in members])
 
     structlog.configure(
         processors=[structlog.processors.format_exc_info, render],
@@ -42,6 +67,7 @@ def configure(service_name: str, level: str) -> None:
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             processors=[
+                _expand_report,
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
                 structlog.processors.format_exc_info,
                 structlog.processors.UnicodeEncoder(),

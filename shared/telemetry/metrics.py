@@ -20,6 +20,12 @@ STALLED = Gauge("inbox_stalled_seconds", "How long this consumer has had deliver
 JOBS_DONE = Counter("jobs_done", "Jobs completed")
 JOB_FAILURES = Counter("jobs_failures", "Attempts that a job used up")
 
+_CALL_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
+HANDLER_DURATION = Histogram(
+    "inbox_handler_duration_seconds", "Calls of handlers", ["type", "outcome"], buckets=_CALL_BUCKETS
+)
+JOB_DURATION = Histogram("jobs_duration_seconds", "Calls of jobs", ["type", "outcome"], buckets=_CALL_BUCKETS)
+
 RETENTION_REMOVED = Counter("retention_removed_rows", "Finished rows removed", ["table"])
 
 HTTP_DURATION = Histogram("http_request_duration_seconds", "HTTP requests", ["method", "route", "status"])

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import httpx
-import structlog
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -32,9 +31,7 @@ class InProcess(httpx.BaseTransport):
 
     async def open(self, service: Service, settings: Settings, database: Database, cleanup: AsyncExitStack) -> None:
         """Adds what `create_app` gives to routes. No loop is started, so only the test runs handlers and jobs."""
-        logging_of_the_test = structlog.get_config()
         runtime = Runtime(service, settings.model_copy(update={"relay_mode": "off"}), inbox=None)
-        structlog.configure(**logging_of_the_test)
         for pool in (runtime.database, runtime.background, runtime.probes):
             cleanup.push_async_callback(pool.close)
         self._state |= {

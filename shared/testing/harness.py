@@ -22,6 +22,7 @@ from shared.inbox.messages import Message
 from shared.jobs import Worker
 from shared.jobs.dispatcher import JobDispatcher
 from shared.resources import RESOURCES
+from shared.runner.call import Around
 from shared.runner.executor import Executor
 from shared.runtime.wiring import Wiring
 from shared.settings import Settings
@@ -34,8 +35,9 @@ T = TypeVar("T")
 _HELD_TRIES = 20
 _MAX_ROUNDS = 1000
 _NEXT_DUE = """
-SELECT extract(epoch FROM min(run_at) - now())::float8 FROM worker_jobs
-WHERE state IN ('scheduled', 'retrying') AND type = ANY (%s)
+SELECT extract(epoch FROM min(greatest(run_at, next_start_at, held_until)) - now())::float8
+FROM worker_jobs JOIN work_types USING (type) LEFT JOIN worker_limits USING (type, per_value)
+WHERE state IN ('scheduled', 'retrying') AND type = ANY (%s) AND kind = 'jobs' AND paused_at IS NULL
 """
 _SET_CLOCK = """
 CREATE OR REPLACE FUNCTION worker_now() RETURNS timestamptz LANGUAGE sql STABLE
@@ -68,8 +70,10 @@ class StoredEvent:
 
 
 async def _run_what_is_due(executor: Executor[Any]) -> None:
+    await executor.types.report()
     for _ in range(_MAX_ROUNDS):
         await executor.finish_calls()
+        await executor.types.read()
         await executor.keep_up()
         if not (executor.in_hand or await executor.claim_due()):
             return
@@ -79,14 +83,21 @@ async def _run_what_is_due(executor: Executor[Any]) -> None:
 class Harness:
     """Runs the service's own routes, handlers, jobs and lifespan, with its own settings class and these `settings`.
 
-    Given an `inbox` or a `worker`, it runs those alone. Handlers run one at a time, in order of delivery.
+    Given an `inbox` or a `worker`, it runs those alone, inside `around`.
+    Handlers run one at a time, in order of delivery.
     """
 
     def __init__(
-        self, service: Service, inbox: Inbox | None, url: str, worker: Worker | None = None, **settings: Any
+        self,
+        service: Service,
+        inbox: Inbox | None,
+        url: str,
+        worker: Worker | None = None,
+        around: Around | None = None,
+        **settings: Any,
     ) -> None:
         if inbox or worker:
-            app, wiring = FastAPI(), Wiring(inbox, worker, Settings, None)
+            app, wiring = FastAPI(), Wiring(inbox, worker, Settings, None, around)
         else:
             app = import_module(f"{service.package}.main").app
             wiring = app.state.wiring
@@ -101,13 +112,15 @@ class Harness:
         resources: list[object] = [loaded := wiring.settings(**unread, **settings), self.database]
         self._url, self._ahead = url, 0.0
         self._job_types = list((worker := wiring.worker or Worker()).types)
-        self._handlers = InboxDispatcher(service, wiring.inbox or Inbox(), loaded, self.database, places=1)
-        self._jobs = JobDispatcher(worker, url, self.database)
+        self._handlers = InboxDispatcher(service, wiring.inbox or Inbox(), loaded, self.database, 1, wiring.around)
+        self._jobs = JobDispatcher(worker, url, self.database, wiring.around)
         self._runner, self._cleanup = asyncio.Runner(), AsyncExitStack()
         for database in (self.database, *self._handlers.call_databases, *self._jobs.call_databases):
             database.session_info[RESOURCES] = resources
             self._cleanup.push_async_callback(database.close)
         state = self._runner.run(self._cleanup.enter_async_context(wiring.opened(app, resources)))
+        for executor in (self._handlers, self._jobs):
+            self._runner.run(executor.types.report())
         self._service, self._routes = service, InProcess(app, state, self._runner)
         self._runner.run(self._routes.open(service, loaded, self.database, self._cleanup))
 

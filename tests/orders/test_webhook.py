@@ -103,12 +103,13 @@ def test_each_of_several_secrets_signs(harness, shop):
         Webhook(secrets[2]).verify(call.body, call.headers)
 
 
-def test_410_ends_the_tries(orders, shop):
+def test_410_ends_the_tries_and_keeps_later_messages_until_an_operator_resumes(orders, shop):
     shop.answer = status(410)
-    orders.deliver(reply("Confirmed", place(orders)))
-    orders.advance(timedelta(days=1))
-    assert len(shop.calls) == 1
-    assert orders.sql("SELECT state, last_error ~ '410' FROM worker_jobs") == [("failed", True)]
+    for _ in range(2):
+        orders.deliver(reply("Confirmed", place(orders)))
+        orders.advance(timedelta(days=1))
+    assert (len(shop.calls), orders.job_states()) == (1, ["failed", "scheduled"])
+    assert orders.sql("SELECT type FROM work_types WHERE paused_by ~ '410'") == [("tell_shop.v1",)]
 
 
 @pytest.mark.parametrize("code", [429, 503])
@@ -119,12 +120,13 @@ def test_retry_after_is_obeyed_and_uses_no_attempt(orders, shop, code):
         request.end_headers()
 
     shop.answer = busy
-    orders.deliver(reply("Confirmed", place(orders)))
-    orders.advance(timedelta(minutes=9))
-    assert (len(shop.calls), orders.sql("SELECT attempts FROM worker_jobs")) == (1, [(0,)])
+    for minutes in (4, 5):
+        orders.deliver(reply("Confirmed", place(orders)))
+        orders.advance(timedelta(minutes=minutes))
+    assert (len(shop.calls), orders.sql("SELECT attempts FROM worker_jobs")) == (1, [(0,), (0,)])
     shop.answer = status(204)
     orders.advance(timedelta(minutes=2))
-    assert (len(shop.calls), orders.job_states()) == (2, ["done"])
+    assert (len(shop.calls), orders.job_states()) == (3, ["done", "done"])
 
 
 def test_retry_after_is_seconds_or_a_date_within_bounds():

@@ -1,10 +1,11 @@
-"""A service with default settings, which runs the handler of `bodies` alone and in a loop, and its job."""
+"""A service with default settings, which runs the handler and the job of `bodies`, alone and in lists."""
 
 from pathlib import Path
 
 from shared.topology import Service, Topology
 
 CREDITED, CREDITED_IN_LIST, WRITE_ENTRY = "account.credited.v1", "account.credited_in_list.v1", "write_entry.v1"
+WRITE_IN_LOOP, WRITE_LIST = "write_in_loop.v1", "write_list.v1"
 
 SPECIMEN = Service("specimen", __name__, 8200, (), ("account",), migrations=Path(__file__).parent / "migrations")
 SERVICES = Topology(SPECIMEN)

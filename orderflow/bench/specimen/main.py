@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from orderflow.bench import bodies
-from orderflow.bench.specimen import CREDITED, CREDITED_IN_LIST, SPECIMEN, WRITE_ENTRY
+from orderflow.bench.specimen import CREDITED, CREDITED_IN_LIST, SPECIMEN, WRITE_ENTRY, WRITE_IN_LOOP, WRITE_LIST
 from shared.app import create_app
 from shared.events import Event
 from shared.inbox import Inbox, Received
@@ -27,6 +27,14 @@ class WriteEntry(Job):
     number: int
 
 
+class WriteInLoop(WriteEntry):
+    type = WRITE_IN_LOOP
+
+
+class WriteList(WriteEntry):
+    type = WRITE_LIST
+
+
 @inbox.on(Credited)
 async def credit(session: AsyncSession, event: Credited) -> None:
     await bodies.credit(session, event.number, event.raises)
@@ -41,6 +49,17 @@ async def credit_each(session: AsyncSession, batch: Sequence[Received[CreditedIn
 @worker.on(WriteEntry, concurrency=bodies.JOBS_AT_A_TIME)
 async def write_entry(session: AsyncSession, job: WriteEntry) -> None:
     await bodies.write_entry(session, job.number)
+
+
+@worker.on_batch(WriteInLoop)
+async def write_each(session: AsyncSession, batch: Sequence[WriteInLoop]) -> None:
+    for job in batch:
+        await write_entry(session, job)
+
+
+@worker.on_batch(WriteList)
+async def write_all(session: AsyncSession, batch: Sequence[WriteList]) -> None:
+    await bodies.write_entries(session, {job.number for job in batch})
 
 
 app = create_app(SPECIMEN, [], inbox, worker=worker)

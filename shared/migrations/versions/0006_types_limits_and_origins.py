@@ -22,14 +22,22 @@ def upgrade() -> None:
         CREATE TABLE worker_limits (
             type text COLLATE "C",
             per_value text COLLATE "C",
-            claims bigint NOT NULL DEFAULT 1,
             next_start_at timestamptz NOT NULL,
+            token uuid NOT NULL DEFAULT gen_random_uuid(),
+            written_at timestamptz NOT NULL DEFAULT worker_now(),
             PRIMARY KEY (type, per_value)
         ) WITH (fillfactor = 50);
-        ALTER TABLE outbox_messages ADD origin jsonb;
-        ALTER TABLE worker_jobs ADD origin jsonb, ADD subject text COLLATE "C", ADD progress jsonb,
-            ADD per_value text COLLATE "C" NOT NULL DEFAULT '', ADD retrying_since timestamptz;
-        CREATE INDEX worker_jobs_by_subject ON worker_jobs (subject) WHERE subject IS NOT NULL;
-        CREATE INDEX worker_jobs_waiting ON worker_jobs (type, per_value, state, run_at)
-            WHERE finished_at IS NULL AND state <> 'running';
     """)
+    with op.get_context().autocommit_block():
+        op.execute("ALTER TABLE outbox_messages ADD origin jsonb")
+        op.execute("""
+            ALTER TABLE worker_jobs ADD origin jsonb, ADD subject text COLLATE "C", ADD progress jsonb,
+                ADD per_value text COLLATE "C" NOT NULL DEFAULT '', ADD retrying_since timestamptz
+        """)
+        op.execute(
+            "CREATE INDEX CONCURRENTLY worker_jobs_by_subject ON worker_jobs (subject) WHERE subject IS NOT NULL"
+        )
+        op.execute("""
+            CREATE INDEX CONCURRENTLY worker_jobs_waiting ON worker_jobs (type, per_value, state, run_at)
+            WHERE finished_at IS NULL AND state <> 'running'
+        """)

@@ -15,8 +15,8 @@ from structlog.testing import capture_logs
 from shared import jobs
 from shared.database import execute
 from shared.jobs import Worker, claims, repairs
-from shared.jobs.worker import Schedule
-from shared.runner.executor import PORTION_SECONDS
+from shared.jobs.schedules import Schedule
+from shared.runner.work import PORTION_SECONDS
 from shared.runtime.retention import purge_batch
 from tests.shared.lab import RECEIVER
 from tests.shared.lab.receiver import acts
@@ -260,34 +260,24 @@ def test_job_that_meets_a_locked_row_backs_off_and_uses_no_attempt(harness, data
     assert (len(calls) <= 6, service.job_states()) == (True, ["done"])
 
 
-def test_job_whose_time_runs_out_while_it_waits_for_a_lock_uses_no_attempt(harness, database_server):
+async def wait_in_a_long_queue(session, chore):
+    # Stands for many waits in a row, none of which reaches the limit.
+    await execute(session, "SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0")
+    await execute(session, "SELECT pg_advisory_xact_lock(1)")
+
+
+async def be_between_two_waits_at_the_end(session, chore):
+    await execute(session, "SET LOCAL lock_timeout = '3500ms'")
+    with suppress(DBAPIError):
+        async with session.begin_nested():
+            await execute(session, "SELECT pg_advisory_xact_lock(1)")
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(("job", "seconds"), [(wait_in_a_long_queue, 0.5), (be_between_two_waits_at_the_end, 4)])
+def test_job_whose_time_goes_on_waiting_for_locks_uses_no_attempt(harness, database_server, job, seconds):
     worker = Worker()
-
-    @worker.on(Chore, seconds=0.5, attempts=1)
-    async def wait_in_a_long_queue(session, chore):
-        # Stands for many waits in a row, none of which reaches the limit.
-        await execute(session, "SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0")
-        await execute(session, "SELECT pg_advisory_xact_lock(1)")
-
-    service = harness("receiver", worker=worker)
-    add(service, "a")
-    with psycopg.connect(database_server.database_url(RECEIVER)) as holder:
-        holder.execute("SELECT pg_advisory_xact_lock(1)")
-        service.advance()
-    assert service.sql("SELECT state, attempts FROM worker_jobs") == [("retrying", 0)]
-
-
-def test_job_whose_time_runs_out_between_two_waits_for_locks_uses_no_attempt(harness, database_server):
-    worker = Worker()
-
-    @worker.on(Chore, seconds=4, attempts=1)
-    async def wait_for_most_of_its_time(session, chore):
-        await execute(session, "SET LOCAL lock_timeout = '3500ms'")
-        with suppress(DBAPIError):
-            async with session.begin_nested():
-                await execute(session, "SELECT pg_advisory_xact_lock(1)")
-        await asyncio.Event().wait()
-
+    worker.on(Chore, seconds=seconds, attempts=1)(job)
     service = harness("receiver", worker=worker)
     add(service, "a")
     with psycopg.connect(database_server.database_url(RECEIVER)) as holder:
@@ -344,7 +334,7 @@ def test_job_that_asks_to_run_later_is_undone_and_uses_no_attempt(harness):
 
 
 def test_job_that_is_cancelled_while_claimed_ahead_behind_a_slow_one_never_starts(harness, monkeypatch):
-    monkeypatch.setattr("shared.runner.executor.PORTION_SECONDS", 60)
+    monkeypatch.setattr("shared.runner.work.PORTION_SECONDS", 60)
     monkeypatch.setattr("shared.jobs.dispatcher.JobDispatcher.trusted_seconds", 0)
     worker, started = Worker(), []
 

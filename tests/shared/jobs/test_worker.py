@@ -1,23 +1,15 @@
 """Jobs in real processes, which need no broker."""
 
+import json
 from functools import partial
+from itertools import pairwise
 
-import pytest
 from psycopg.types.json import Jsonb
 
-from shared.testing.deployment import Deployment
-from shared.testing.ports import LOOPBACK, free_port
+from shared.jobs.limits import SLACK_SECONDS
 from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
 from tests.shared.lab import RECEIVER
-
-
-@pytest.fixture
-def site(database_server, tmp_path):
-    database_server.reset_database(RECEIVER)
-    with Deployment(database_server, tmp_path) as deployment:
-        deployment.defaults["broker_url"] = f"amqp://{LOOPBACK}:{free_port()}"
-        yield deployment
 
 
 def add(site, name, act="behave", kind="chore.v1", seconds=0):
@@ -103,3 +95,38 @@ def test_outage_uses_no_attempt_and_sigterm_hands_back_what_does_not_finish(site
 def test_process_with_its_worker_off_runs_no_job(site):
     [receiver] = site.start("receiver", worker_enabled=False)
     assert "worker" not in receiver.logged("started")[0]["tasks"]
+
+
+def test_rate_and_places_hold_over_three_replicas_through_a_kill(site):
+    first, *_ = site.start("receiver", "receiver", "receiver")
+    for number in range(40):
+        add(site, str(number), kind="paced-chore.v1")
+    until("a good start", lambda: site.count("receiver", "worker_jobs WHERE state = 'done'") >= 10)
+    first.kill()
+
+    def all_done():
+        # Saves waiting out the leases.
+        site.sql("receiver", "UPDATE worker_jobs SET leased_until = now() WHERE leased_until < now() + '8 s'")
+        return site.count("receiver", "worker_jobs WHERE state = 'done'") == 40
+
+    until("all to be done", all_done)
+    seen = [json.loads(name) for (name,) in site.sql("receiver", "SELECT name FROM effects")]
+    starts = sorted(each["claimed_at"] for each in seen if not each["was_taken_over"])
+    assert (len(seen), max(each["running"] for each in seen) <= 2) == (40, True)
+    assert min(later - earlier for earlier, later in pairwise(starts)) > 0.1 - SLACK_SECONDS - 0.005
+
+
+def test_long_job_does_each_row_once_through_two_kills_and_a_sigterm(site):
+    [receiver] = site.start("receiver")
+    site.sql("receiver", "INSERT INTO notebooks VALUES ('20000')")
+    add(site, "long", kind="long-haul.v1")
+    for rows, end in ((20_000, receiver.kill), (80_000, receiver.kill), (140_000, receiver.stop)):
+        # The job waits, with writes that it has not committed, at the row that the notebook names.
+        site.sql("receiver", "UPDATE notebooks SET subject = %s", str(rows))
+        site.sql("receiver", "UPDATE worker_jobs SET leased_until = now()")
+        await_jobs(site, f"progress = '{rows}'")
+        end()
+        receiver.start()
+    site.sql("receiver", "DELETE FROM notebooks")
+    await_jobs(site, "state = 'done' AND attempts = 0")
+    assert site.sql("receiver", "SELECT count(*), count(DISTINCT name) FROM effects") == [(200_000, 200_000)]

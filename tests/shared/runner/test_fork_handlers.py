@@ -1,6 +1,7 @@
 """The mistakes that a fork's handlers make. Each stands in the middle of twenty good events in one batch."""
 
 import json
+import re
 import time
 from typing import Annotated
 
@@ -186,7 +187,11 @@ def test_handler_that_hangs_uses_an_attempt_and_holds_up_no_other(harness, act, 
     receiver = harness("receiver", handler_seconds=1, handler_attempts=1)
     receiver.deliver(*among_good(note("bad", act, kind=kind), kind))
     assert effects(receiver) == GOOD
-    assert rows(receiver)["bad"] == ("failed", 1, "TimeoutError: it took longer than 1 s")
+    state, attempts, error = rows(receiver)["bad"]
+    assert (state, attempts) == ("failed", 1)
+    assert re.fullmatch(
+        rf"TimeoutError: it took longer than 1 s, and was at line \d+ of {acts.__name__}, in {act}", error
+    )
 
 
 def test_error_that_arrives_after_the_time_is_up_counts_as_a_time_out(harness):
@@ -199,7 +204,8 @@ def test_error_that_arrives_after_the_time_is_up_counts_as_a_time_out(harness):
 
     receiver = harness("receiver", inbox=inbox, handler_seconds=1, handler_attempts=1)
     receiver.deliver(note("late"))
-    assert rows(receiver)["late"] == ("failed", 1, "TimeoutError: it took longer than 1 s")
+    state, attempts, error = rows(receiver)["late"]
+    assert (state, attempts, error.partition(",")[0]) == ("failed", 1, "TimeoutError: it took longer than 1 s")
 
 
 def test_one_failure_makes_no_other_handler_run_again(harness):

@@ -20,3 +20,24 @@ def test_applications_handler_stays_and_configuring_twice_doubles_no_line():
     assert done.stderr == "hello\n"
     [line] = map(json.loads, done.stdout.splitlines())
     assert (line["event"], line["service"]) == ("hello", "second")
+
+
+REPEATED_ERRORS = """
+from shared.telemetry import logs
+
+logs.configure("service", "info")
+for error in (KeyError(1), KeyError(2), ValueError(3)):
+    try:
+        raise error
+    except Exception:
+        logs.report("job retrying", error, job_id="j")
+"""
+
+
+def test_repeated_cause_has_a_line_each_time_and_its_traceback_once():
+    lines = list(map(json.loads, run(sys.executable, "-c", REPEATED_ERRORS, cwd=ROOT).stdout.splitlines()))
+    assert [(line["level"], line["job_id"], line["error"], "traceback" in line) for line in lines] == [
+        ("error", "j", "KeyError: 1", True),
+        ("error", "j", "KeyError: 2", False),
+        ("error", "j", "ValueError: 3", True),
+    ]

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 import psycopg
+import structlog
 from sqlalchemy import null, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
@@ -381,3 +382,7 @@ async def lock_two_notebooks(session, name):
 
 async def kill_the_process(session, name):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def log_a_line(session, name):
+    structlog.get_logger().info("a line of the handler's own")

@@ -1,3 +1,4 @@
+import asyncio
 import os
 from typing import ClassVar
 
@@ -33,6 +34,40 @@ async def record(session, note):
 async def record_all(session, batch):
     for received in batch:
         await record(session, received.event)
+
+
+class PacedChore(Chore):
+    type = "paced-chore.v1"
+
+
+class LongHaul(Chore):
+    type = "long-haul.v1"
+
+
+_OBSERVE = """
+INSERT INTO effects (name) SELECT json_build_object(
+    'claimed_at', extract(epoch FROM leased_until), 'was_taken_over', open_runs > 1,
+    'running', (SELECT count(*) FROM worker_jobs WHERE state = 'running'))
+FROM worker_jobs WHERE id = %(id)s
+"""
+
+
+@worker.on(PacedChore, max_per_second=10, max_running=2)
+async def observe_limits(session, _):
+    await execute(session, _OBSERVE, id=jobs.current(session).id)
+    await asyncio.sleep(0.15)
+
+
+@worker.on(LongHaul)
+async def write_many_rows(session, _):
+    done = jobs.current(session).progress or 0
+    while done < 200_000:
+        await execute(
+            session, "INSERT INTO effects (name) SELECT generate_series(%(n)s::int + 1, %(n)s::int + 10000)", n=done
+        )
+        while await execute(session, "SELECT 1 FROM notebooks WHERE subject = %(n)s", n=str(done)):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        await jobs.checkpoint(session, done := done + 10_000)
 
 
 if cron := os.getenv("RECEIVER_CRON"):

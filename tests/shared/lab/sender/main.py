@@ -1,6 +1,7 @@
 from shared import outbox
 from shared.app import create_app
 from shared.database import execute
+from shared.origin import origin
 from shared.web.routing import SessionDep, secured_router
 from tests.shared.lab import SENDER, Counter, Note
 from tests.shared.lab.sender.handlers import inbox
@@ -14,7 +15,9 @@ ON CONFLICT (subject) DO UPDATE SET event_count = book.event_count + 1 RETURNING
 
 
 @router.post("/notebooks/{subject}", status_code=201)
-async def write_note(subject: str, body: Note, session: SessionDep) -> Note:
+async def write_note(subject: str, body: Note, session: SessionDep, tenant: str | None = None) -> Note:
+    if tenant:
+        origin(session).baggage["tenant"] = tenant
     async with session.begin():
         [(count,)] = await execute(session, _LOCK, subject=subject)
         outbox.add(session, Counter(subject, count), body)
