@@ -20,8 +20,9 @@ from shared.values import now
 
 inbox = Inbox()
 
+# `Order.change_status`, for many.
 _RESERVE = """
-UPDATE orders SET status = 'reserved', updated_at = %(now)s
+UPDATE orders SET status = 'reserved', updated_at = greatest(%(now)s, updated_at + interval '1 microsecond')
 WHERE id = ANY (ARRAY (SELECT json_array_elements_text(%(ids)s::json)::uuid)) AND status = 'created' RETURNING id
 """
 
@@ -57,7 +58,8 @@ async def confirm(session: AsyncSession, batch: Sequence[Received[ReservationCon
 async def _finish(session: AsyncSession, order_id: UUID, status: OrderStatus, reason: str | None = None) -> None:
     order = await _lock(session, order_id)
     if order.status not in FINAL:
-        order.status, order.reason, order.updated_at = status, reason, now()
+        order.change_status(status)
+        order.reason = reason
         announce_status(session, order)
 
 

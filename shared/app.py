@@ -19,7 +19,7 @@ from shared.runtime.process import Runtime, configure_telemetry
 from shared.runtime.wiring import Wiring
 from shared.settings import RelaySettings, Settings, TokenSettings
 from shared.topology import Service
-from shared.web import asyncapi, docs, problems
+from shared.web import docs, problems
 from shared.web.auth import Authenticator
 from shared.web.commits import RequireCommit
 from shared.web.middleware import ServiceMiddleware
@@ -38,6 +38,7 @@ class _App(FastAPI):
         super().__init__(
             title=f"{PROJECT}: {service.name}",
             version=version(PROJECT),
+            openapi_url=None,
             docs_url=None,
             redoc_url=None,
             telemetry={
@@ -100,11 +101,7 @@ def create_app(
     app.state.wiring = wiring
     for router in (*routers, probes.router, ops_routes.router, console.router, docs.router):
         app.include_router(router)
-
-    @app.get("/asyncapi.json", include_in_schema=False)
-    async def describe_events() -> dict[str, Any]:
-        return asyncapi.document(service, app.version)
-
+    docs.add_descriptions(app, service)
     return app
 
 
@@ -118,6 +115,6 @@ def create_relay_app(service: Service, settings: RelaySettings, tokens: TokenSet
         async with runtime.running():
             yield {"runtime": runtime, "authenticator": Authenticator(tokens)}
 
-    app = _App(service, lambda: settings, lifespan=lifespan, openapi_url=None)
+    app = _App(service, lambda: settings, lifespan=lifespan)
     app.include_router(probes.router)
     return app

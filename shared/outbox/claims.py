@@ -26,6 +26,8 @@ class Claimed(NamedTuple):
     taken_over: bool
     replay_to: list[str] | None = None
     origin: object = None
+    # At the claim, by the database's clock, which is also that of `created_at`.
+    age_seconds: float = 0
 
 
 # Where a row is found by its id, these statements test the timestamps rather than `state`. Otherwise a
@@ -56,7 +58,7 @@ SET lease_token = %(token)s, available_at = now() + make_interval(secs => %(leas
 WHERE id = ANY (ARRAY (SELECT id FROM fitting))
 RETURNING id::text, type, subject, sequence, CASE WHEN payload_bytes <= %(max_event)s THEN payload::text END,
     payload_bytes, traceparent, created_at, replays, lane, id IN (SELECT id FROM free WHERE taken_over),
-    replay_to, origin
+    replay_to, origin, extract(epoch FROM clock_timestamp() - created_at)::float8
 """
 
 # No lease token here: a confirm is true whoever holds the lease now. Demanding the token would make two

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
@@ -22,7 +23,6 @@ from shared.runner.waiting import wait_for
 from shared.settings import RelaySettings
 from shared.telemetry import metrics, tracing
 from shared.topology import EXCHANGE, Service
-from shared.values import now
 
 log = structlog.get_logger()
 
@@ -105,6 +105,7 @@ class Relay:
         try:
             token = new_id()
             rows = await claims.claim(self._database, lanes, token, self._settings.relay_lease_seconds)
+            claimed_at = time.monotonic()
             if sum(row.payload_bytes for row in rows) > MAX_BATCH_BYTES - MAX_EVENT_BYTES:
                 # The batch was full, so the lanes left out may well have events.
                 claimed = {row.lane for row in rows}
@@ -118,7 +119,7 @@ class Relay:
             errors = await self._publish(broker, rows, messages)
             if confirmed := [row for row in rows if row.id not in errors]:
                 self.backlog.hint(await claims.mark_published(self._database, confirmed))
-                _report_published(confirmed)
+                _report_published(confirmed, time.monotonic() - claimed_at)
             if errors:
                 metrics.PUBLISH_FAILURES.inc(len(errors))
                 await claims.give_back(self._database, token, errors, refused=not broker.lost.done())
@@ -167,12 +168,11 @@ class Relay:
                 self._declared.add(subscriber)
 
 
-def _report_published(rows: list[Claimed]) -> None:
+def _report_published(rows: list[Claimed], seconds_since_claim: float) -> None:
     metrics.PUBLISHED.inc(len(rows))
-    moment = now()
     for row in rows:
         if not row.replays:
-            metrics.PUBLISH_DELAY.observe(max(0, (moment - row.created_at).total_seconds()))
+            metrics.PUBLISH_DELAY.observe(max(0, row.age_seconds) + seconds_since_claim)
     log.info(
         "event published",
         for_each=[

@@ -132,7 +132,9 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wh
     for name, usual in (("orders", "http://127.0.0.1:8000"), ("warehouse", "http://127.0.0.1:8001")):
         session = session.replace(usual, re.search(f"{name}: (http.*)", output)[1])
     (tmp_path / ".venv").symlink_to(BIN.parent)
-    answers = run("bash", "-ec", session, cwd=tmp_path).stdout
+    [outage] = re.findall(r"```sh\n(orderflow stop (?s:.*?))```", (ROOT / "README.md").read_text())
+    answers = run("bash", "-ec", session + outage, cwd=tmp_path).stdout
+    assert re.search(r'(?s)warehouse is stopped.*"created".*warehouse is running.*"reserved"', answers)
     assert "/problems/" not in answers
     assert "Checked 3 orders: the databases agree." in answers
 
@@ -141,7 +143,7 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wh
     assert not any(map(reaper.is_running, family))
 
     process, output, family = up(BIN / "orderflow", "--relay-mode=cdc")
-    assert "MUG-1 has 8 reserved" in output  # Two for each of the three earlier orders, and two for this one.
+    assert "MUG-1 has 10 reserved" in output  # Two for each of the four earlier orders, and two for this one.
     assert [
         line for line in settings.splitlines() if line not in (tmp_path / ".orderflow/settings.env").read_text()
     ] == []
