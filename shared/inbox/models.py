@@ -47,6 +47,13 @@ class InboxMessage(SQLModel, table=True):
             "created_at",
             postgresql_where=text("state IN ('waiting', 'retrying', 'failed')"),
         ),
+        Index(
+            "inbox_by_outcome",
+            "state",
+            "type",
+            "finished_at",
+            postgresql_where=text("state IN ('processed', 'ignored', 'discarded')"),
+        ),
         Index("inbox_due", "next_attempt_at", postgresql_where=text("next_attempt_at IS NOT NULL")),
     )
 
@@ -73,4 +80,6 @@ class InboxMessage(SQLModel, table=True):
     next_attempt_at: datetime | None = moment(nullable=True)
     created_at: datetime = moment(default_sql="clock_timestamp()")
     finished_at: datetime | None = moment(nullable=True)
+    # When an operator last retried it. The rows of one retry in bulk have the same time.
+    retried_at: datetime | None = moment(nullable=True)
     discarded_by: str | None = column(Text, nullable=True)

@@ -29,6 +29,13 @@ class StoredJob(SQLModel, table=True):
         ),
         Index("worker_jobs_by_subject", "subject", postgresql_where=text("subject IS NOT NULL")),
         Index("worker_jobs_started", "state", postgresql_where=text("state IN ('running', 'retrying', 'failed')")),
+        Index(
+            "worker_jobs_by_outcome",
+            "state",
+            "type",
+            "finished_at",
+            postgresql_where=text("state IN ('done', 'cancelled', 'discarded')"),
+        ),
         Index("worker_jobs_finished", "finished_at", postgresql_where=text("finished_at IS NOT NULL")),
     )
 
@@ -60,6 +67,8 @@ class StoredJob(SQLModel, table=True):
     created_at: datetime = moment(default_sql="clock_timestamp()")
     # Null until it is done, cancelled or discarded. A failed job is unfinished, and keeps its key.
     finished_at: datetime | None = moment(nullable=True)
+    # When an operator last retried it. The rows of one retry in bulk have the same time.
+    retried_at: datetime | None = moment(nullable=True)
     discarded_by: str | None = column(Text, nullable=True)
 
 

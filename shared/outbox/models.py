@@ -22,6 +22,7 @@ class OutboxMessage(SQLModel, table=True):
         CheckConstraint("sequence > 0", name="outbox_sequence_starts_at_one"),
         Index("outbox_by_subject", "subject", "sequence", unique=True),
         Index("outbox_by_age", "created_at", "id"),
+        Index("outbox_discarded", "created_at", "id", postgresql_where=text("state = 'discarded'")),
         Index(
             "outbox_unpublished",
             "lane",

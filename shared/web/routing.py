@@ -84,7 +84,7 @@ class _Route(APIRoute):
             try:
                 if uses_session:
                     # An overload is when operators most need to get through.
-                    await visit.admit(urgent=scopes == ("ops",))
+                    await visit.admit(urgent=scopes is not None and set(scopes) <= {"ops", "ops:read"})
                 if has_json and not field and await request.json() not in ({}, None):
                     raise Invalid("invalid-request", "This route takes no fields.", pointer="")
                 state["session"] = visit.session
