@@ -1,0 +1,123 @@
+"""`orderflow revision`: a migration for the difference between a service's models and its history."""
+
+import re
+import textwrap
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from sqlalchemy import MetaData, inspect
+from sqlalchemy.exc import SQLAlchemyError
+from sqlmodel import SQLModel
+
+from orderflow.console import fail, out
+from orderflow.revision import cautions
+from orderflow.revision.planning import plan
+from orderflow.scaffold import tidy
+from shared.migrations import schema
+from shared.telemetry.errors import describe
+from shared.testing.postgres import query
+from shared.testing.servers import throwaway
+from shared.topology import Service
+
+MAX_MESSAGE_LENGTH = 100
+
+# A table that is rewritten gets a new file.
+_TABLE_FILES = "SELECT relname, relfilenode FROM pg_class WHERE relkind = 'r'"
+
+_IMPORTS = {
+    "sa.": "import sqlalchemy as sa",
+    "op.": "from alembic import op",
+    "postgresql.": "from sqlalchemy.dialects import postgresql",
+    "ColumnType.": "from alembic_postgresql_enum import ColumnType",
+    "TableReference(": "from alembic_postgresql_enum import TableReference",
+    "TableIndex(": "from alembic_postgresql_enum.sql_commands.indexes import TableIndex",
+}
+
+_FILE = '''"""{message}"""
+
+{imports}
+
+revision = "{revision}"
+down_revision = {previous}
+
+
+def upgrade() -> None:
+{operations}
+'''
+
+
+def write(service: Service, message: str) -> None:
+    message = " ".join(message.split())
+    if not (0 < len(message) <= MAX_MESSAGE_LENGTH and message.isprintable()):
+        fail(f"the message must be 1 to {MAX_MESSAGE_LENGTH} printable characters", code=2)
+    try:
+        models = models_of(service.package)
+    except Exception as error:
+        fail(f"{service.package} cannot be imported. {describe(error)}")
+    with throwaway(broker=False) as servers:
+        servers.postgres.ensure_database(service.name, owner=service.name)
+        write_with(servers.database_url(service), service, models, message)
+
+
+def models_of(package: str) -> MetaData:
+    """All models share one registry, so a process can do this for one service only."""
+    for module in filter(find_spec, (f"{package}.models", f"{package}.main")):
+        import_module(module)
+    return SQLModel.metadata
+
+
+def write_with(url: str, service: Service, models: MetaData, message: str) -> None:
+    """Tries the history, and then the new migration, on the empty database at `url`."""
+    with schema.only_migration(service, url) as connection:
+        schema.upgrade(schema.SHARED, url, connection, out.print)
+        not_its_own = inspect(connection).get_table_names()
+    _migrate(service, url, "the history")
+    try:
+        with schema.connect(url) as connection:
+            draft = plan(connection, models, not_its_own)
+    except SQLAlchemyError as error:
+        fail(f"PostgreSQL cannot make the tables of these models, so nothing was written. {describe(error)}")
+    if not draft.steps:
+        return out.print(f"The models of {service.name} agree with its history, so nothing was written.")
+    files_before = set(query(url, _TABLE_FILES))
+    path = _save(service, message, draft.code())
+    try:
+        _migrate(service, url, "the new migration")
+    except BaseException:
+        path.unlink()
+        raise
+    out.print(f"Wrote {path}")
+    rewritten = {table for table, _ in set(query(url, _TABLE_FILES)) - files_before} & draft.old_tables
+    for caution in (*draft.cautions, *map(cautions.locked, sorted(rewritten))):
+        out.print(f"\n{caution}", style="bold")
+    return None
+
+
+def _migrate(service: Service, url: str, what: str) -> None:
+    try:
+        schema.migrate(service, url)
+    except Exception as error:
+        fail(f"{what} of {service.name} fails on an empty database, so nothing was written. {describe(error)}")
+
+
+def _save(service: Service, message: str, operations: str) -> Path:
+    history = schema.history_of(service)
+    scripts = history.read()
+    known, heads = [script.revision for script in scripts.walk_revisions()], sorted(scripts.get_heads())
+    # A history may also have Alembic's own ids, which are 12 characters long and now and then all digits.
+    numbers = [int(each) for each in known if re.fullmatch(r"[0-9]{1,11}", each)]
+    revision = f"{max([len(known), *numbers]) + 1:04}"
+    words = "_".join(re.findall(r"[a-z0-9]+", message.lower())[:6]) or "change"
+    text = _FILE.format(
+        message=message.replace("\\", "\\\\").replace('"', r"\""),
+        imports="\n".join(line for sign, line in _IMPORTS.items() if sign in operations),
+        revision=revision,
+        # Following all the heads merges them.
+        previous=repr(heads[0] if len(heads) == 1 else tuple(heads)),
+        operations=textwrap.indent(operations, "    "),
+    )
+    path = Path(history.folder, f"{revision}_{words}.py")
+    path.write_text(text, encoding="utf-8")
+    tidy(path.parent, [path])
+    return path

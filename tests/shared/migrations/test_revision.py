@@ -1,0 +1,230 @@
+"""What `orderflow revision` writes for a change to a model, run on a table with rows."""
+
+import re
+from dataclasses import replace
+from enum import StrEnum
+from uuid import uuid4
+
+import psycopg
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.orm import registry
+from sqlmodel import Field, Session, SQLModel, select
+
+from orderflow.revision import plan, write_with
+from shared.columns import column
+from shared.migrations import schema
+from shared.testing.postgres import query
+from tests.shared.lab import SENDER
+
+pytestmark = pytest.mark.filterwarnings("ignore:This declarative base already contains")
+
+BREAKS = "breaks running replicas"
+
+
+class Project:
+    """A history, a database for `revision` to try it on, and one with rows."""
+
+    def __init__(self, servers, folder, capsys):
+        self.servers, self.folder, self.capsys = servers, folder, capsys
+        self.service = replace(SENDER, migrations=folder)
+        (folder / "first.py").write_text("revision = 'ae1027a6acf0'\ndown_revision = None\ndef upgrade(): pass")
+        self.url = empty_database(servers, "sender")
+
+    def revise(self, define):
+        """Returns what it printed and what it wrote. With the new migration, the history agrees with the models."""
+        scratch = empty_database(self.servers, "scratch")
+        write_with(scratch, self.service, models(define), "Change")
+        said = self.capsys.readouterr().out
+        with schema.connect(scratch) as connection:
+            others = set(sa.inspect(connection).get_table_names()) - {"ticket", "team", "label"}
+            assert plan(connection, models(define), others).code() == ""
+        return said, max(self.folder.glob("0*.py")).read_text()
+
+    def migrate(self):
+        schema.migrate(self.service, self.url)
+
+    def sql(self, statement):
+        return query(self.url, statement)
+
+
+def empty_database(servers, name):
+    servers.postgres.drop_database(name)
+    servers.postgres.ensure_database(name, owner="sender")
+    return servers.postgres.url(name, user="sender")
+
+
+def models(define):
+    class Base(SQLModel, registry=registry()):
+        id: int = Field(primary_key=True)
+
+        def __init_subclass__(cls, **_):
+            # As a module would keep it.
+            cls.metadata.info.setdefault("classes", []).append(cls)
+
+    define(Base)
+    return Base.metadata
+
+
+@pytest.fixture
+def project(database_server, tmp_path, capsys):
+    return Project(database_server, tmp_path, capsys)
+
+
+def test_new_columns_with_defaults_fill_old_rows_and_those_of_old_replicas(project):
+    def before(base):
+        class Ticket(base, table=True):
+            pass
+
+    def after(base, is_urgent=False, members=("low", "high")):
+        level = StrEnum("Level", members)
+
+        class Ticket(base, table=True):
+            urgent: bool = is_urgent
+            priority: level = level[members[0]]
+            note: str = column(sa.Text, default="it's :a 100%")
+            tags: list = Field(default_factory=list, sa_type=JSONB)
+            extra: dict = Field(default={"a": is_urgent}, sa_type=sa.JSON)
+            maybe: int | None = None
+
+    project.revise(before)
+    project.migrate()
+    project.sql("INSERT INTO ticket VALUES (1)")
+    assert BREAKS not in project.revise(after)[0]
+    project.migrate()
+    project.sql("INSERT INTO ticket (id) VALUES (2)")
+    first = (False, "low", "it's :a 100%", [], {"a": False}, None)
+
+    said, _ = project.revise(lambda base: after(base, True, ("none", "low", "high", "top")))
+    assert BREAKS not in said
+    assert "cannot read a row with none, top" in said
+    project.migrate()
+    project.sql("INSERT INTO ticket (id) VALUES (3)")
+    rows = "SELECT urgent, priority, note, tags, extra, maybe FROM ticket ORDER BY id"
+    assert project.sql(rows) == [first, first, (True, "none", "it's :a 100%", [], {"a": True}, None)]
+
+    project.sql("DELETE FROM ticket WHERE id = 3")
+    said, _ = project.revise(lambda base: after(base, True, ("least", "low", "high")))
+    assert f"{BREAKS}: they may still write none, top" in said
+    project.migrate()
+    project.sql("INSERT INTO ticket (id) VALUES (3)")
+    assert project.sql("SELECT priority FROM ticket ORDER BY id") == [("low",), ("low",), ("least",)]
+
+
+def test_constraints_and_indexes_are_added_changed_and_dropped_without_locking_the_rows(project):
+    def ticket(base, *rules):
+        class Team(base, table=True):
+            size: int = Field(sa_column=sa.Column(sa.Integer, sa.CheckConstraint("size > 0")))
+
+        class Ticket(base, table=True):
+            __table_args__ = rules
+            title: str = Field(max_length=20)
+            size: int
+            team: int | None = Field(default=None, **team_options)
+
+    team_options = {}
+
+    def ruled(limit, *unique):
+        return lambda base: ticket(
+            base,
+            sa.CheckConstraint(f"size < {limit}", name="small"),
+            sa.CheckConstraint(r"title NOT IN (' \:x', '5%')"),
+            sa.Index("by_size", "size", postgresql_where=sa.text(f"title IN ('a', 'b{limit}')")),
+            sa.UniqueConstraint(*unique, name="once"),
+        )
+
+    assert "CONCURRENTLY" not in project.revise(ticket)[1]
+    project.migrate()
+    project.sql("INSERT INTO ticket VALUES (1, 'a', 1)")
+    team_options = {"foreign_key": "team.id", "index": True}
+    for define, validated, built in [(ruled(10, "title"), 3, 3), (ruled(5, "title", "size"), 1, 2)]:
+        said, code = project.revise(define)
+        assert BREAKS not in said
+        assert max(map(len, code.splitlines())) <= 120
+        code = re.sub(r'"\s+"', "", code)
+        assert code.count("NOT VALID") == code.count("VALIDATE CONSTRAINT") == validated
+        assert code.count("CREATE ") == code.count("INDEX CONCURRENTLY") - code.count("DROP INDEX") == built
+        assert "def upgrade() -> None:\n    with op.get_context().autocommit_block():" in code
+        project.migrate()
+    project.sql("INSERT INTO ticket VALUES (2, 'a', 2)")
+    refused = ["(3, 'b', 7, NULL)", "(4, ' :x', 1, NULL)", "(5, 'a', 1, NULL)", "(6, 'c', 1, 9)"]
+    for insert in ["team VALUES (1, 0)", *(f"ticket VALUES {row}" for row in refused)]:
+        with pytest.raises(psycopg.IntegrityError):
+            project.sql(f"INSERT INTO {insert}")
+
+    team_options = {}
+    project.revise(ticket)
+    project.migrate()
+    project.sql(f"INSERT INTO ticket VALUES {', '.join(refused)}")
+
+
+def test_each_change_that_breaks_running_replicas_is_named_with_its_two_steps(project):
+    def before(base):
+        class Label(base, table=True):
+            pass
+
+        class Team(base, table=True):
+            name: str
+            motto: str
+
+        class Ticket(base, table=True):
+            title: str
+            code: str = Field(max_length=5)
+            amount: str = "1"
+            count: int
+            owner: str | None
+            gone: str
+
+    def after(base):
+        class Team(base, table=True):
+            heading: str | None
+            motto: str = Field(sa_type=sa.Text)
+
+        class Ticket(base, table=True):
+            title: str = Field(max_length=3)
+            code: str = Field(max_length=9)
+            amount: int = 1
+            count: int = Field(sa_type=sa.BigInteger)
+            owner: str
+
+        class Label(base, table=True):
+            token: str = Field(default_factory=lambda: str(uuid4()))
+
+    project.revise(before)
+    project.migrate()
+    project.sql("INSERT INTO ticket VALUES (1, 'long', 'c', '12', 1, 'me', 'x')")
+    said, _ = project.revise(after)
+    breaks = [part for part in said.split("\n\n") if BREAKS in part]
+    names = ["label.token", "ticket.title", "ticket.amount", "ticket.owner", "rename to heading", "ticket.gone"]
+    assert sorted(name for name in names for part in breaks if name in part) == sorted(names)
+    assert len(breaks) == len(names)
+    assert all("two releases" in part and "1. " in part and "2. " in part for part in breaks)
+    assert "This locks ticket" in said
+    assert "This locks team" not in said
+
+    with pytest.raises(sa.exc.DataError, match="too long"):
+        project.migrate()
+    project.sql("UPDATE ticket SET title = 'ok'")
+    project.migrate()
+    assert project.sql("TABLE ticket") == [(1, "ok", "c", 12, 1, "me")]
+    assert project.revise(lambda _: None)[0].count(f"{BREAKS}: they still use the table") == 3
+
+
+def test_column_that_is_dropped_in_two_releases_is_not_missed_by_the_first(project):
+    def first(base):
+        class Ticket(base, table=True):
+            __table_args__ = (sa.Column("note", sa.Text),)
+            __mapper_args__ = {"exclude_properties": ["note"]}  # noqa: RUF012
+
+    def second(base):
+        class Ticket(base, table=True):
+            pass
+
+    [ticket] = models(first).info["classes"]
+    assert '"note"' in project.revise(first)[1]
+    project.revise(second)
+    project.migrate()
+    with schema.connect(project.url) as connection, Session(connection) as session:
+        session.add(ticket(id=1))
+        assert [each.id for each in session.exec(select(ticket))] == [1]
