@@ -101,7 +101,7 @@ async def _milliseconds(client: Client, number: int, wanted: str, waiting: bool)
     return 1000 * (time.perf_counter() - started)
 
 
-def _median_milliseconds(port: int, token: str | None, wanted: str, *, waiting: bool = False) -> float:
+def median_milliseconds(port: int, token: str | None, wanted: str, *, waiting: bool = False) -> float:
     async def one_by_one() -> float:
         async with connected(port, token) as client:
             return median([await _milliseconds(client, number, wanted, waiting) for number in range(IDLE_ORDERS)])
@@ -115,9 +115,9 @@ def round_trip(stand: Stand) -> None:
     polling = stand.row("POST, then GETs until reserved", "ms", plain, ("at most", 9))
     stand.stock_up()
     orders, _ = stand.start("orders", "warehouse")
-    ours = partial(_median_milliseconds, orders.port, customer_token(stand), "reserved")
+    ours = partial(median_milliseconds, orders.port, customer_token(stand), "reserved")
     with serving(stand, "plain_api", stand.new_database("baseline")) as (port, _):
-        theirs = partial(_median_milliseconds, port, None, "created")
+        theirs = partial(median_milliseconds, port, None, "created")
         for warm_up in (ours, theirs):
             warm_up()
         stand.compare({waiting: partial(ours, waiting=True), plain: theirs, polling: ours})

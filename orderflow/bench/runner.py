@@ -12,7 +12,7 @@ from typing import Any
 import typer
 from rich.table import Table
 
-from orderflow.bench import cdc, consumers, end_to_end, handlers, jobs, orders, relays, upkeep
+from orderflow.bench import backlogs, cdc, consumers, end_to_end, growth, handlers, jobs, limits, orders, relays, upkeep
 from orderflow.bench.baselines import queue_names
 from orderflow.bench.results import HEADINGS, LEAD, cells
 from orderflow.bench.specimen import SPECIMEN
@@ -26,6 +26,7 @@ PARTS = {
     "consumer": consumers.consumer,
     "handlers": handlers.handlers,
     "jobs": jobs.jobs,
+    "limits": limits.limits,
     "api": orders.api,
     "overload": orders.overload,
     "round-trip": orders.round_trip,
@@ -33,6 +34,8 @@ PARTS = {
     "cdc": cdc.cdc,
     "big-tables": relays.big_tables,
     "upkeep": upkeep.upkeep,
+    "growth": growth.growth,
+    "backlogs": backlogs.backlogs,
 }
 
 

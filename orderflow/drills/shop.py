@@ -40,7 +40,7 @@ class _Server(ThreadingHTTPServer):
 class Shop:
     """Records every call that arrives whole, then does what `answer` says."""
 
-    def __init__(self) -> None:
+    def __init__(self, port: int = 0) -> None:
         self.calls: list[Call] = []
         self.answer = status(204)
         shop = self
@@ -59,9 +59,13 @@ class Shop:
             def log_message(self, *_: object, **__: object) -> None:
                 pass
 
-        self._server = _Server((LOOPBACK, 0), Handler)
-        self.settings: dict[str, Any] = {
-            "webhook_url": f"http://{LOOPBACK}:{self._server.server_port}/hook",
+        self._server = _Server((LOOPBACK, port), Handler)
+        self.settings = self.settings_for(self._server.server_port)
+
+    @staticmethod
+    def settings_for(port: int) -> dict[str, Any]:
+        return {
+            "webhook_url": f"http://{LOOPBACK}:{port}/hook",
             "webhook_secret": f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}",
         }
 

@@ -3,7 +3,16 @@ from collections.abc import Sequence
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from orderflow.bench import bodies
-from orderflow.bench.specimen import CREDITED, CREDITED_IN_LIST, SPECIMEN, WRITE_ENTRY, WRITE_IN_LOOP, WRITE_LIST
+from orderflow.bench.specimen import (
+    CREDITED,
+    CREDITED_IN_LIST,
+    PACED_ENTRY,
+    PER_SECOND,
+    SPECIMEN,
+    WRITE_ENTRY,
+    WRITE_IN_LOOP,
+    WRITE_LIST,
+)
 from shared.app import create_app
 from shared.events import Event
 from shared.inbox import Inbox, Received
@@ -35,6 +44,11 @@ class WriteList(WriteEntry):
     type = WRITE_LIST
 
 
+class PacedEntry(WriteEntry):
+    type = PACED_ENTRY
+    tenant: str
+
+
 @inbox.on(Credited)
 async def credit(session: AsyncSession, event: Credited) -> None:
     await bodies.credit(session, event.number, event.raises)
@@ -61,5 +75,7 @@ async def write_each(session: AsyncSession, batch: Sequence[WriteInLoop]) -> Non
 async def write_all(session: AsyncSession, batch: Sequence[WriteList]) -> None:
     await bodies.write_entries(session, {job.number for job in batch})
 
+
+worker.on(PacedEntry, max_per_second=PER_SECOND, per="tenant")(write_entry)
 
 app = create_app(SPECIMEN, [], inbox, worker=worker)
