@@ -1,15 +1,19 @@
 import asyncio
+import json
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import psycopg
 import pytest
 import yaml
+from psycopg.types.json import Jsonb
 from yarl import URL
 
+from shared.ids import new_id
 from shared.ops import scrape, status
 from shared.ops.broker_status import of_broker
 from shared.testing.binaries import system_program
@@ -20,6 +24,7 @@ from tests.shared.lab import RECEIVER, SENDER
 from tests.support import ROOT, insert_event, problem, run
 
 AGE = "outbox_oldest_unpublished_age_seconds"
+_ADD_CHORE = "INSERT INTO worker_jobs (id, type, payload, run_at) VALUES (gen_random_uuid(), 'chore.v1', %s, now())"
 JOB_AGES = ("oldest_due_seconds", "oldest_retrying_age_seconds")
 SNAPSHOT = "database_oldest_snapshot_age_seconds"
 
@@ -71,7 +76,7 @@ def test_job_of_an_unknown_type_shows_as_due_and_later_jobs_are_not_read(pair):
     due, _ = pair.add_job("scheduled", "-1 hour"), pair.add_job("failed", "-1 day")
     assert 3600 <= pair.receiver.metric("jobs_oldest_due_age_seconds") < 7200
     assert pair.receiver.metric("jobs_failed") == 1
-    assert pair.receiver.get("/ops/status")["jobs"]["scheduled"] == 30001
+    assert pair.receiver.get("/ops/status")["jobs"]["scheduled"] == 30002  # With the schedule's next tick.
     assert [job["id"] for job in pair.receiver.get("/ops/jobs", due="true")["items"]] == [due]
     [([plan],)] = pair.sql("receiver", f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {status.STUCK_JOBS}")
     assert plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"] < 50
@@ -82,11 +87,13 @@ def test_job_has_been_retrying_since_its_first_failure_even_while_it_runs_again(
         return pair.receiver.get("/ops/status")["jobs"]
 
     pair.add_job("running")
-    pair.sql("receiver", "UPDATE worker_jobs SET created_at = now() - interval '1 day'")
+    pair.sql("receiver", "UPDATE worker_jobs SET created_at = now() - interval '1 day' WHERE key IS NULL")
     assert (jobs()["running"], jobs()["retrying"], jobs()["oldest_retrying_age_seconds"]) == (1, 0, 0)
-    pair.sql("receiver", "UPDATE worker_jobs SET attempts = 1, retrying_since = now() - interval '1 hour'")
+    pair.sql(
+        "receiver", "UPDATE worker_jobs SET attempts = 1, retrying_since = now() - interval '1 hour' WHERE key IS NULL"
+    )
     assert 3600 <= pair.receiver.metric("jobs_oldest_retrying_age_seconds") < 7200
-    pair.sql("receiver", "UPDATE worker_jobs SET state = 'retrying'")
+    pair.sql("receiver", "UPDATE worker_jobs SET state = 'retrying' WHERE key IS NULL")
     assert (pair.receiver.metric("jobs_running"), pair.receiver.metric("jobs_retrying")) == (0, 1)
     assert 3600 <= jobs()["oldest_retrying_age_seconds"] < 7200
 
@@ -124,7 +131,7 @@ def test_paused_work_and_what_waits_behind_it_is_counted_but_has_no_age(pair):
     store("note.other.v1", "a", 4, hours=8)
     store("note.paused.v1", "a", None, hours=7)
     pair.add_job("retrying", "-9 hours", "paused.v1")
-    pair.sql("receiver", "UPDATE worker_jobs SET retrying_since = run_at")
+    pair.sql("receiver", "UPDATE worker_jobs SET retrying_since = run_at WHERE key IS NULL")
     with paused_two_hours_ago(pair, inbox="note.paused.v1", jobs="paused.v1"):
         assert hours() == [0, 0, 0]
         now = pair.receiver.get("/ops/status")
@@ -290,3 +297,29 @@ def test_full_disk_is_named_by_an_alert_and_logged_once(pair, tmp_path):
     assert pair.sender.log.read_text().count("No space left on device") == 1
     pair.write("full")
     pair.await_rows("sender", "inbox_messages WHERE state = 'processed'")
+
+
+def test_each_panel_of_the_dashboard_gets_figures_and_a_forgotten_pause_fires(pair, tmp_path):
+    dashboard = json.loads((ROOT / "deploy/grafana/dashboards/dashboard.json").read_text())
+    targets = [target for panel in dashboard["panels"] if panel["type"] != "row" for target in panel["targets"]]
+    empty = {target["expr"]: set(re.findall(r"{{(\w+)}}", target["legendFormat"])) for target in targets}
+    assert len(empty) == len(targets) > 0
+
+    def work_and_look():
+        pair.write("seen", str(new_id()))
+        pair.sql("receiver", _ADD_CHORE, Jsonb({"name": str(new_id())}))
+        for expression, legend in list(empty.items()):
+            query = expression.replace("$service", "(sender|receiver)").replace("$__rate_interval", "1m")
+            if any(math.isfinite(value) and legend <= labels.keys() for labels, value in prometheus.query(query)):
+                del empty[expression]
+        return not empty
+
+    with (
+        paused_two_hours_ago(pair, inbox="note.paused.v1", jobs="paused.v1"),
+        scraping(tmp_path, pair.sender, pair.receiver) as prometheus,
+    ):
+        with suppress(TimeoutError):
+            until("every panel to have figures", work_and_look)
+        assert list(empty) == []
+        forgotten = prometheus.query('ALERTS{alertname="PauseForgotten", alertstate="firing", service="receiver"}')
+    assert {labels["type"] for labels, _ in forgotten} == {"note.paused.v1", "paused.v1"}
