@@ -59,11 +59,11 @@ async def check(service: Service, database: Database) -> None:
 def migrate(service: Service, url: str, report: Report = lambda _: None) -> str:
     """Upgrades both histories, leaves a newer schema alone, and returns the service's revision."""
     own = history_of(service)
-    with only_migration(service, url) as lookout:
+    with only_migration(service, url) as holder:
         for history in (SHARED, own):
-            upgrade(history, url, lookout, report)
-        lookout.exec_driver_sql(f"COMMENT ON TABLE alembic_version IS '{service.name}'")
-        return ", ".join(lookout.exec_driver_sql(own.standing_sql).scalar_one())
+            upgrade(history, url, report)
+        holder.exec_driver_sql(f"COMMENT ON TABLE alembic_version IS '{service.name}'")
+        return ", ".join(holder.exec_driver_sql(own.standing_sql).scalar_one())
 
 
 @contextmanager
@@ -80,14 +80,14 @@ def only_migration(service: Service, url: str) -> Iterator[Connection]:
         connection.commit()
 
 
-def upgrade(history: History, url: str, lookout: Connection, report: Report) -> None:
+def upgrade(history: History, url: str, report: Report) -> None:
     """Replicas may be at work on the tables, so this gives way to them and tries again."""
     scripts = history.read()
     give_up_at = time.monotonic() + PATIENCE_SECONDS
     hold_ups, has_reported = 0, False
     while True:
         try:
-            with traffic.watched(lookout), connect(url) as connection:
+            with connect(url) as lookout, traffic.watched(lookout), connect(url) as connection:
                 return _try_upgrade(history, scripts, connection)
         except traffic.HeldUpTraffic:
             if (hold_ups := hold_ups + 1) == MAX_HOLD_UPS:

@@ -50,6 +50,8 @@ def watched(lookout: Connection) -> Iterator[None]:
         has_ended_it = False
         while not is_over.wait(LOOK_EVERY_SECONDS):
             has_ended_it |= bool(lookout.exec_driver_sql(_END_IF_IN_THE_WAY).scalar())
+            # An index that is built concurrently waits for the end of any transaction that it has seen at work.
+            lookout.rollback()
         return has_ended_it
 
     with ThreadPoolExecutor(1) as pool:
