@@ -1,5 +1,6 @@
 """The commands that set up, check, break and measure the example."""
 
+from pathlib import Path
 from typing import Annotated
 
 import psycopg
@@ -46,6 +47,12 @@ def drill(
     relay_mode: Annotated[RelayMode, typer.Option(case_sensitive=False)] = RelayMode.POLL,
     seed: Annotated[int, typer.Option(help="For chaos.")] = 1,
     duration: Annotated[float, typer.Option(min=1, help="Seconds of chaos.")] = 45,
+    upgrade_from: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, resolve_path=True, help="The last release's code, for chaos to begin on."
+        ),
+    ] = None,
 ) -> None:
     """Break a throwaway stack, and check that nothing is lost or doubled."""
     with local_stack():
@@ -54,7 +61,7 @@ def drill(
 
         if list_only:
             return runner.print_list(as_json)
-        raise typer.Exit(runner.run(names or [], Options(relay_mode, seed, duration), as_json))
+        raise typer.Exit(runner.run(names or [], Options(relay_mode, seed, duration, upgrade_from), as_json))
 
 
 @app.command()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from orderflow.drills import order_watch
 from orderflow.drills.catalogue import drill
 from orderflow.drills.load import Load
+from orderflow.drills.operations import Operator
 from orderflow.drills.outages import let_queues_age
 from orderflow.drills.scene import Scene, expect
 from orderflow.drills.shop import Shop
@@ -36,14 +37,14 @@ def _faults(scene: Scene, replicas: list[Replica], networks: list[Proxy]) -> lis
     postgres, broker = scene.servers.postgres, scene.servers.broker
     faults = [
         Fault("PostgreSQL killed", lambda: postgres.process.kill(), postgres.start),
-        Fault("PostgreSQL paused", lambda: postgres.process.pause(), lambda: postgres.process.resume()),
+        Fault("PostgreSQL frozen", lambda: postgres.process.pause(), lambda: postgres.process.resume()),
         Fault("RabbitMQ killed", broker.process.kill, broker.start),
-        Fault("RabbitMQ paused", broker.process.pause, broker.process.resume),
+        Fault("RabbitMQ frozen", broker.process.pause, broker.process.resume),
     ]
     for replica in replicas:
         faults += [
             Fault("replica killed", replica.kill, replica.start),
-            Fault("replica paused", replica.pause, replica.resume),
+            Fault("replica frozen", replica.pause, replica.resume),
         ]
     for network in networks:
         faults += [
@@ -75,7 +76,7 @@ def _expect_shop_told(scene: Scene, shop: Shop) -> None:
 
 @drill(slow=True)
 def chaos(scene: Scene) -> None:
-    """Seeded kills, pauses and cuts of everything, with two replicas each, under load, expiry and webhooks on."""
+    """Seeded kills, freezes and cuts of everything, under load, amid a rolling upgrade, pauses and limits."""
     dice = random.Random(scene.options.seed)
     order_watch.start(scene)
     shop = scene.cleanup.enter_context(Shop())
@@ -87,7 +88,10 @@ def chaos(scene: Scene) -> None:
             scene.database_proxy(name),
         )
         networks += [to_broker, to_database]
-        replicas += [scene.spawn(name, broker_url=broker_url, database_url=database_url) for _ in range(2)]
+        replicas += [scene.prepare(name, broker_url=broker_url, database_url=database_url) for _ in range(2)]
+    operator = Operator(scene, replicas, dice)
+    for replica in replicas:
+        replica.spawn()
     for replica in replicas:
         scene.await_consumers(replica.ready().service.name, 2)
     let_queues_age()
@@ -110,6 +114,8 @@ def chaos(scene: Scene) -> None:
             for fault in hand:
                 fault.end()
             time.sleep(dice.uniform(0.5, 3))
+            operator.take_turn(1 - (ends_at - time.monotonic()) / scene.options.duration)
+        operator.take_turn(1)
     expect(caused, "at least one fault")
     stopped_at = time.monotonic()
     _await_none(scene, "orders WHERE status IN ('created', 'reserved', 'cancelling')")
@@ -119,6 +125,7 @@ def chaos(scene: Scene) -> None:
     scene.settle()
     order_watch.expect_order_kept(scene)
     _expect_shop_told(scene, shop)
-    scene.expect_no_attempt_used()
+    operator.expect_limits_kept()
     kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(caused.items()))
     scene.notes.append(f"Seed {scene.options.seed}: {caused.total()} faults ({kinds}); {load.retries} client retries.")
+    scene.expect_no_attempt_used()

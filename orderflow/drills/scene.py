@@ -38,6 +38,8 @@ class Options:
     relay_mode: str = "poll"
     seed: int = 1
     duration: float = 45
+    # The code of an earlier release.
+    upgrade_from: Path | None = None
 
 
 @dataclass(frozen=True)
