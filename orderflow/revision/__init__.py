@@ -69,8 +69,8 @@ def models_of(package: str) -> MetaData:
 
 def write_with(url: str, service: Service, models: MetaData, message: str) -> None:
     """Tries the history, and then the new migration, on the empty database at `url`."""
-    with schema.only_migration(service, url) as connection:
-        schema.upgrade(schema.SHARED, url, connection, out.print)
+    schema.upgrade(schema.SHARED, url, out.print)
+    with schema.connect(url) as connection:
         not_its_own = inspect(connection).get_table_names()
     _migrate(service, url, "the history")
     try:

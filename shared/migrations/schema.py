@@ -33,6 +33,11 @@ MAX_HOLD_UPS = 3
 _MIGRATION_LOCK = 0x6F72_6465_7266
 # Every history has a 0001, and every database an outbox. So a comment on Alembic's table names the owner.
 _OWNER = "obj_description(to_regclass('alembic_version'), 'pg_class')"
+# The lock lasts however long the migration takes, but not for hours after its machine has vanished.
+_WHILE_IDLE = """
+    SET LOCAL idle_in_transaction_session_timeout = 0;
+    SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5; SET LOCAL tcp_keepalives_count = 3
+"""
 
 Report = Callable[[str], object]
 
@@ -68,13 +73,18 @@ def migrate(service: Service, url: str, report: Report = lambda _: None) -> str:
 
 @contextmanager
 def only_migration(service: Service, url: str) -> Iterator[Connection]:
-    """Keeps other migrations off the database, which is this service's or nobody's."""
+    """Keeps other migrations off the database, which is this service's or nobody's.
+
+    Leave its connection idle meanwhile. A concurrent index build that meets a running statement waits for the end of
+    that statement's transaction, and this one ends only after the build.
+    """
     with connect(url) as connection:
-        # A transaction's lock, not a session's, so that it also holds behind PgBouncer. It is asked for again and
-        # again, because a statement that waited for it would hold up the index that its holder is building.
+        # A transaction's lock, not a session's, so that it also holds behind PgBouncer. Each try has a transaction of
+        # its own, for the sake of an index that the holder may be building.
         while not connection.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})").scalar():
             connection.rollback()
             time.sleep(traffic.LOOK_EVERY_SECONDS)
+        connection.exec_driver_sql(_WHILE_IDLE)
         _check_owner(service, connection.exec_driver_sql(f"SELECT {_OWNER}").scalar())
         yield connection
         connection.commit()

@@ -12,7 +12,7 @@ from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
 from shared.database import Database
-from shared.migrations import schema
+from shared.migrations import schema, traffic
 from shared.migrations.traffic import HeldUpTraffic
 from shared.refusals import Unavailable
 from shared.testing.pgbouncer import PgBouncer
@@ -155,17 +155,28 @@ def test_failed_index_is_removed_and_built_once_the_rows_are_mended_even_behind_
 ):
     service = release(("0002", "0001", INDEXED))
     query(url, "INSERT INTO things VALUES (3)")
-    with PgBouncer(database_server, pool_size=2) as pooler:
+    with PgBouncer(database_server, pool_size=3) as pooler:
         pooled = database_server.database_url(SENDER, pooler.port)
         with pytest.raises(DBAPIError, match="is duplicated"):
             schema.migrate(service, pooled)
         assert query(url, INDEXES) == []
         query(url, "DELETE FROM things WHERE size = 30")
         assert schema.migrate(service, pooled) == "0002"
-        with psycopg.connect(pooled) as one, psycopg.connect(pooled) as other:
-            assert [each.execute("SHOW lock_timeout").fetchone() for each in (one, other)] == [("0",)] * 2
+        with psycopg.connect(pooled) as one, psycopg.connect(pooled) as two, psycopg.connect(pooled) as three:
+            assert [each.execute("SHOW lock_timeout").fetchone() for each in (one, two, three)] == [("0",)] * 3
     assert query(url, INDEXES) == [("by_size", True)]
     assert sizes(url) == [10, 20]
+
+
+def test_index_build_never_waits_for_the_migrations_own_connections(url, release, monkeypatch):
+    monkeypatch.setattr(traffic, "LOOK_EVERY_SECONDS", 0)
+    code = """
+        with op.get_context().autocommit_block():
+            for number in range(30):
+                op.execute(f"CREATE INDEX CONCURRENTLY index_{number} ON things (size)")
+    """
+    limited = f"{url}?options=-cstatement_timeout%3D20s"
+    assert schema.migrate(release(("0002", "0001", code)), limited) == "0002"
 
 
 def test_index_whose_name_is_taken_fails_every_time(url, release):
