@@ -13,7 +13,8 @@ from shared.runner.choice import Choice, Retried
 
 _RETRY = """
 UPDATE worker_jobs
-SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now(), retried_at = now()
+SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now(),
+    retrying_since = NULL, retried_at = now()
 """
 # One that is locked or running is being tried now.
 _RETRY_CHOSEN = f"""

@@ -1,5 +1,6 @@
 """The /ops routes that change nothing. A viewer gets no payloads, and of an error only its cause."""
 
+from collections.abc import Iterable
 from typing import Annotated, TypeVar
 from uuid import UUID
 
@@ -54,6 +55,12 @@ def _for(caller: Caller, page: Page[E]) -> Page[E]:
     return page
 
 
+def _hide_errors(caller: Caller, pauses: Iterable[status.Pause | activity.TypeActivity]) -> None:
+    """A type that has paused itself has the error in `paused_by`. A viewer gets the exception's name."""
+    for each in () if _is_operator(caller) else pauses:
+        each.paused_by = each.paused_by and each.paused_by.partition(": ")[0]
+
+
 def subscriber_named(runtime: Runtime, to: str | None, pointer: str) -> Service | None:
     if to is None:
         return None
@@ -78,15 +85,19 @@ async def get_about(runtime: RuntimeDep, caller: CallerDep) -> About:
 
 
 @router.get("/status")
-async def get_status(runtime: RuntimeDep) -> status.Status:
+async def get_status(runtime: RuntimeDep, caller: CallerDep) -> status.Status:
     """Counts and ages. Those that the broker cannot give just now are null."""
-    return await status.of_service(runtime)
+    found = await status.of_service(runtime)
+    _hide_errors(caller, [*found.inbox.pauses, *found.jobs.pauses])
+    return found
 
 
 @router.get("/activity")
-async def get_activity(runtime: RuntimeDep) -> activity.Activity:
+async def get_activity(runtime: RuntimeDep, caller: CallerDep) -> activity.Activity:
     """Each type's rate, backlog and last time, each schedule's next tick, and the latest events."""
-    return await activity.of_service(runtime.database, runtime.service)
+    found = await activity.of_service(runtime.database, runtime.service)
+    _hide_errors(caller, found.types)
+    return found
 
 
 @router.get("/find")

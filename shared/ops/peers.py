@@ -19,7 +19,7 @@ PEER_ANSWER_SECONDS = 8
 
 _MAX_ANSWER_BYTES = 4 * PAGE_BYTES
 _ROUTES = re.compile(
-    r"status|activity|find|dead-letters(/(requeue|discard))?|inbox/skip-gaps"
+    r"about|status|activity|find|dead-letters(/(requeue|discard))?|inbox/skip-gaps"
     r"|(outbox|inbox|jobs)(/(failures|retried|pause|resume)|(/[0-9a-f-]{36})?/(retry|discard))?"
 )
 

@@ -1,15 +1,15 @@
 """/console: static files over the /ops routes."""
 
 from importlib.resources import files
-from typing import Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
 
+from shared.refusals import NotFound
+
 router = APIRouter(include_in_schema=False)
 
-Asset = Literal["style.css", "main.js", "state.js", "dom.js", "overview.js", "journey.js", "rows.js", "repairs.js"]
-
+_ASSETS = {each.name for each in files(__name__).iterdir() if each.name.endswith((".js", ".css"))}
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     # Even if markup in a payload reached the page, it could neither run nor call out.
@@ -37,5 +37,7 @@ async def page() -> Response:
 
 
 @router.get("/console/{name}")
-async def asset(name: Asset) -> Response:
+async def asset(name: str) -> Response:
+    if name not in _ASSETS:
+        raise NotFound("The console has no such file.")
     return _file(name)

@@ -9,17 +9,32 @@ export function element(tag, properties, ...children) {
 }
 
 export const note = (text, className = "bad") => element("p", { className }, text);
+export const strong = (text, className = "") => element("strong", { className }, text);
+export const small = (...parts) => element("small", {}, parts.filter(Boolean).flatMap((part, index) => [index && " · ", part]));
+export const buttons = (...each) => element("div", { className: "buttons" }, each);
 
 // Not `disabled`, which would take the keyboard's focus away.
 export const button = (label, onclick, off) => element("button", { key: label, onclick, ariaDisabled: String(!!off) }, label);
 
-export const time = (moment) => new Date(moment).toLocaleString();
+// Stands for the article that `build` makes. That is called only when `inputs` have changed, so long lists cost little.
+export const lazily = (key, inputs, build) => element("article", { key, version: JSON.stringify(inputs), build });
 
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
+const CALENDAR = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+export function time(moment) {
+  const date = new Date(moment);
+  return (date.toDateString() === new Date().toDateString() ? CLOCK : CALENDAR).format(date);
+}
+
+export const figure = (number) => Math.round(number).toLocaleString("en");
+export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const secondsBetween = (earlier, later) => (new Date(later) - new Date(earlier)) / 1000;
 
 export function age(seconds) {
-  if (seconds < 120) return `${Math.round(seconds)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+  if (seconds < 120) return `${Math.max(0, Math.round(seconds))} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
 }
 
 function byKey(nodes) {
@@ -38,45 +53,55 @@ export function show(parent, wanted, spare = true) {
   const hadFocus = parent.contains(document.activeElement);
   for (const [key, node] of old) {
     if (fresh.has(key)) continue;
-    if (spare && node.matches?.("article:hover, button:hover, article:has([open])")) retire(node);
+    if (spare && node.matches?.("article:hover, button:hover, article:has([open] > pre)")) retire(node);
     else node.remove();
   }
   let previous = null;
   for (const [key, model] of fresh) {
-    const node = old.has(key) ? update(old.get(key), model) : model;
+    const node = update(old.get(key) ?? Object.assign(model.cloneNode(), { key: model.key }), model);
     const inOrder = node.parentNode === parent
-      && (!previous || previous.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
+      && (!previous || previous.nextSibling === node || previous.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
     if (!inOrder) parent.insertBefore(node, previous ? previous.nextSibling : parent.firstChild);
     previous = node;
   }
   if (hadFocus && !parent.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
 }
 
-function update(node, model) {
-  if (node instanceof Text) return node.data === model.data ? node : Object.assign(node, { data: model.data });
+function update(node, wanted) {
+  if (node instanceof Text) return node.data === wanted.data ? node : Object.assign(node, { data: wanted.data });
+  if (wanted.build && node.version === wanted.version) return node;
+  const model = wanted.build?.() ?? wanted;
   for (const name of new Set([...node.getAttributeNames(), ...model.getAttributeNames()])) {
     if (name === "open" || node.getAttribute(name) === model.getAttribute(name)) continue;
     if (model.hasAttribute(name)) node.setAttribute(name, model.getAttribute(name));
     else node.removeAttribute(name);
   }
   show(node, [...model.childNodes]);
-  return Object.assign(node, { onclick: model.onclick, ontoggle: model.ontoggle });
+  return Object.assign(node, { version: wanted.version, onclick: model.onclick, ontoggle: model.ontoggle });
 }
 
 function retire(node) {
   node.classList.add("gone");
   node.querySelector(".state")?.replaceChildren("no longer listed");
-  for (const each of [node, ...node.querySelectorAll("button")]) if (each.matches("button")) each.ariaDisabled = "true";
+  for (const each of [node, ...node.querySelectorAll("article, button")]) {
+    each.version = null;
+    if (each.matches("button")) each.ariaDisabled = "true";
+  }
 }
 
-// Draws, then puts whatever is under the pointer back where it was: by scrolling, or failing that with a margin.
+// Draws, then puts whatever is under the pointer back where it was: by scrolling, and with a margin where that ends.
 export function steadily(draw) {
-  const pointed = [...document.querySelectorAll("main :is(article, form, button):hover")].at(-1);
+  const pointed = [...document.querySelectorAll("main :is(article, tr, form, button):hover")].at(-1);
   const top = pointed?.getBoundingClientRect().top;
-  $("main").style.paddingTop = "";
+  const { style } = $("main");
+  style.padding = "";
   draw();
   if (!pointed?.checkVisibility()) return;
   const drift = () => pointed.getBoundingClientRect().top - top;
   if (drift()) scrollBy(0, drift());
-  if (drift() < -1) $("main").style.paddingTop = `${-drift()}px`;
+  if (drift() < -1) style.paddingTop = `${-drift()}px`;
+  if (drift() > 1) {
+    style.paddingBottom = `${drift() + Math.max(0, innerHeight - document.body.offsetHeight)}px`;
+    scrollBy(0, drift());
+  }
 }

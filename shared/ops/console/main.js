@@ -1,67 +1,68 @@
 // Draws the page from the state whenever that changes, and turns what the operator types into state.
 
-import { $, element, show, steadily, time } from "./dom.js";
+import { outcomes, working } from "./acting.js";
+import { activity, latest } from "./activity.js";
+import { attention } from "./attention.js";
+import { $, element, show, steadily } from "./dom.js";
 import { journey } from "./journey.js";
-import { drawChart, flow, stuck } from "./overview.js";
-import { outcomes, replay, working } from "./repairs.js";
-import { begin, changed, dropUnusedReadings, read, state } from "./state.js";
+import { readPlaces } from "./places.js";
+import { replay } from "./repairs.js";
+import { begin, changed, dropUnusedReadings, search, state } from "./state.js";
+import { verdict } from "./verdict.js";
 
 const TICK_MS = 500;
+const TITLE = document.title;
 let drawn = {};
-
-function place(peer) {
-  const reading = read("status", { peer });
-  const status = reading.value?.service ? reading.value : undefined;
-  return { peer, reading, status, service: status?.service ?? (peer ? "a peer" : "this service") };
-}
 
 // Nothing of another token or another search is spared, not even what is open.
 function clearWhatIsPast() {
   if (drawn.state !== state) {
-    for (const part of document.querySelectorAll("#flow, #stuck, #outcomes, #question, select")) part.replaceChildren();
+    const parts = "#service, #caller, #verdict, #attention, #activity, #latest, #outcomes, #question, select";
+    for (const part of document.querySelectorAll(parts)) part.replaceChildren();
     for (const form of document.forms) form.reset();
     $("dialog").close("no");
+    document.title = TITLE;
   }
-  if (drawn.state !== state || drawn.subject !== state.subject) {
-    $("#timeline").replaceChildren();
-    $("#search input").value = state.subject;
-    const search = state.subject ? `?${new URLSearchParams({ subject: state.subject })}` : "";
-    history.replaceState(null, "", location.pathname + search);
+  if (drawn.state !== state || drawn.search !== state.search) {
+    $("#journey").replaceChildren();
+    $("#search input").value = state.search;
+    // This also takes a token out of the address.
+    history.replaceState(null, "", location.pathname + (state.search && `?${new URLSearchParams({ subject: state.search })}`));
   }
+}
+
+function drawSignedIn() {
+  const places = readPlaces();
+  const [{ about, status, mayRepair }] = places;
+  const { title, view } = verdict(places);
+  document.title = title;
+  show($("#service"), about?.service);
+  show($("#caller"), about && `${about.caller}${mayRepair ? "" : " (read only)"}`);
+  show($("#verdict"), view);
+  show($("#journey"), state.search && journey(state.search, places));
+  show($("#attention"), attention(places));
+  show($("#activity"), activity(places));
+  show($("#latest"), latest(places));
+  show($("select"), ["", ...Object.keys(status?.subscribers ?? {})].map((value) => element("option", { value }, value || "every subscriber")));
+  show($("#outcomes"), outcomes(), false);
+  $("#replay").hidden = !mayRepair;
+  $("#replay button").ariaDisabled = working("Replay");
 }
 
 function draw() {
   clearWhatIsPast();
-  const own = state.token ? place() : { reading: {} };
-  const { error, stale, at } = own.reading;
   $("#sign-in").hidden = Boolean(state.token);
   $("#sign-out").hidden = $("main").hidden = !state.token;
-  $("#flow").className = stale ? "stale" : "";
-  show($("#service"), own.status?.service);
-  show($("#trouble"), [state.refusal, error, stale && ` What is shown is stale: it was read at ${time(at)}.`]);
-  drawChart(own.reading);
-  if (state.token) {
-    const places = [own, ...own.status?.peers.map(place) ?? []];
-    const subscribers = Object.keys(own.status?.subscribers ?? {});
-    show($("#flow"), flow(own.status));
-    show($("#timeline"), state.subject && journey(state.subject, places));
-    show($("#stuck"), stuck(places));
-    show($("select"), ["", ...subscribers].map((value) => element("option", { value }, value || "every subscriber")));
-    show($("#outcomes"), outcomes(), false);
-    $("#replay button").ariaDisabled = working("Replay");
-  } else if (drawn.state !== state) $("#sign-in input").focus();
+  show($("#refusal"), state.refusal);
+  if (state.token) drawSignedIn();
+  else if (drawn.state !== state) $("#sign-in input").focus();
   dropUnusedReadings();
-  drawn = { state, subject: state.subject };
+  drawn = { state, search: state.search };
 }
 
-function signIn(text, subject) {
-  const token = text.trim().replace(/^bearer(\s+|$)/i, "");
-  begin(token, subject, token ? "" : "The token is empty. Paste one that has the scope ops.");
-}
-
-function search(subject) {
-  Object.assign(state, { subject: subject.trim(), marked: null });
-  changed();
+function signIn(text, searched) {
+  const token = text.replace(/["'`]/g, "").trim().replace(/^(authorization:\s*)?bearer(\s+|$)/i, "").replace(/\s/g, "");
+  begin(token, searched, token ? "" : "The token is empty. Paste one that has the scope ops or ops:read.");
 }
 
 function onSubmit(selector, handle) {
@@ -71,8 +72,8 @@ function onSubmit(selector, handle) {
   };
 }
 
-onSubmit("#sign-in", ({ token }) => signIn(token, state.subject));
-onSubmit("#search", ({ subject }) => search(subject));
+onSubmit("#sign-in", ({ token }) => signIn(token, state.search));
+onSubmit("#search", ({ text }) => search(text.trim()));
 onSubmit("#replay", ({ since, to }) => replay(since, to));
 $("#search input").oninput = (event) => { if (!event.target.value) search(""); };
 $("#sign-out").onclick = () => begin(null);
@@ -87,10 +88,12 @@ addEventListener("click", (event) => {
 addEventListener("statechange", () => steadily(draw));
 setInterval(changed, TICK_MS);
 
-// A token in the fragment is never sent to a server, and is taken out of the address at once.
-(window.onhashchange = () => {
+// At the start, after Back, and when a link is followed. A token in the fragment is never sent to a server.
+(window.onpopstate = () => {
   const linked = new URLSearchParams(location.hash.slice(1)).get("token");
-  const subject = new URLSearchParams(location.search).get("subject")?.trim() ?? "";
-  if (linked === null) begin(sessionStorage.token, subject);
-  else signIn(linked, subject);
+  const searched = new URLSearchParams(location.search).get("subject")?.trim() ?? "";
+  if (linked !== null) return signIn(linked, searched);
+  if (!state) return begin(sessionStorage.token, searched);
+  state.search = searched;
+  changed();
 })();

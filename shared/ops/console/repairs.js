@@ -1,113 +1,133 @@
-// The operator's actions. Each runs once at a time, and leaves an outcome that says what came of it.
+// Each repair: its button, its question and its result. A question must be true, and name what is lost.
 
-import { $, button, count, element, time } from "./dom.js";
-import { ask, changed, renew, state } from "./state.js";
+import { act, offer } from "./acting.js";
+import { count, figure, time } from "./dom.js";
+import { skipGaps } from "./gaps.js";
+import { ask } from "./state.js";
+import { work } from "./verdict.js";
 
-const KEPT_OUTCOMES = 5;
-const WATCH_TURNS = 6;
-const WATCH_PAUSE_MS = 500;
+const MAY_ARRIVE = "its call to the outside may still arrive, but it saves nothing more";
 
-export const working = (name) => state.outcomes.some((outcome) => outcome.name === name && outcome.working);
+export const named = ({ type, sequence }) => `${type}${sequence ? ` #${sequence}` : ""}`;
+const described = (row) => `${named(row)} of ${row.subject ?? row.key ?? row.id} in ${row.service}`;
 
-function confirmed(question) {
-  $("#question").textContent = question;
-  $("dialog").returnValue = "no";
-  $("dialog").showModal();
-  return new Promise((resolve) => $("dialog").addEventListener("close", () => resolve($("dialog").returnValue === "yes"), { once: true }));
+export function retrying(row, label) {
+  const { box, id, peer } = row;
+  return {
+    name: `${label} ${described(row)}`, path: `${box}/${id}/retry`, peer,
+    async report() {
+      const [now] = (await ask(box, { id, peer, payload_limit: 1 })).items;
+      const isUnfinished = !now.finished_at && !["published", "discarded"].includes(now.state);
+      if (now.state === "failed" || (isUnfinished && now.attempts)) return { bad: true, text: `failed again. ${now.last_error}` };
+      return isUnfinished ? { pending: true, text: `${now.state}…` } : `${now.state}.`;
+    },
+  };
 }
 
-// Looks a few times, until `settled`. The repair itself was made, so a look that fails gives null and no error.
-async function watch(look, settled) {
-  const mine = state;
-  let seen = null;
-  for (let turn = 0; turn < WATCH_TURNS && !(seen && settled(seen)); turn++) {
-    await new Promise((resolve) => setTimeout(resolve, WATCH_PAUSE_MS));
-    if (mine !== state || !(seen = await look().catch(() => null))) break;
-  }
-  return seen;
+function loss(row) {
+  if (row.box === "outbox") return "No subscriber will ever get it. Each will hold the subject's later events until you skip the gap there.";
+  if (row.box === "inbox") return "It will never be applied there, even if it is sent again. The subject's later events go on without it.";
+  if (row.state === "running") return `It is running now and cannot be stopped: ${MAY_ARRIVE}. It will not be started again.`;
+  return `It will not be started again.${row.state === "failed" ? "" : ` If it starts before you confirm, ${MAY_ARRIVE}.`}`;
 }
-
-async function act({ name, path, body = {}, peer, question, report }) {
-  if (working(name)) return;
-  const mine = state;
-  const outcome = { name, working: true, text: "working…", at: Date.now() };
-  mine.outcomes = [outcome, ...mine.outcomes.filter((each, index) => each.working || index < KEPT_OUTCOMES - 1)];
-  changed();
-  const asked = await question?.();
-  if (mine !== state || (asked && ($("dialog").open || !await confirmed(asked)))) return dismiss(outcome);
-  const result = await ask(path, { body, peer }).then(
-    (answer) => report(answer),
-    (error) => ({ bad: true, text: `${error.message}${error.refused ? "" : " It may still have taken effect."}` }));
-  Object.assign(outcome, result.text ? result : { text: result }, { working: false, at: Date.now() });
-  renew();
-}
-
-function dismiss(outcome) {
-  state.outcomes = state.outcomes.filter((each) => each !== outcome);
-  changed();
-}
-
-export const outcomes = () => state.outcomes.map((outcome) =>
-  element("p", { key: outcome.name, className: outcome.bad ? "panel bad" : "panel" },
-    element("span", {}, element("small", {}, time(outcome.at)), ` ${outcome.name}: ${outcome.text}`),
-    !outcome.working && button("Dismiss", () => dismiss(outcome))));
-
-const offer = (label, action, off) => button(label, () => act(action), off || working(action.name));
-
-const LOSS = {
-  outbox: "It will never be sent, and each consumer will need to skip the gap.",
-  inbox: "It will never be applied.",
-  jobs: "It will never run.",
-};
 
 export function rowButtons(row) {
-  const { box, id, peer, source, subject } = row;
-  const what = `${row.type}${row.sequence ? ` #${row.sequence}` : ""} of ${subject ?? row.key ?? id} in ${row.service}`;
-  const failedAgain = (now) => now.attempts > 0 && now.last_error;
-  const over = (now) => failedAgain(now) || !["pending", "retrying", "running"].includes(now.state);
-  const retry = offer("Retry", {
-    name: `Retry ${what}`, path: `${box}/${id}/retry`, peer,
-    async report() {
-      const now = await watch(async () => (await ask(box, { id, peer, payload_limit: 1 })).items[0], over);
-      if (!now || !over(now)) return "queued.";
-      const failed = ["failed", "retrying", "pending"].includes(now.state);
-      return failed ? { bad: true, text: `failed again. ${now.last_error}` } : `${now.state}.`;
-    },
-  });
-  const discard = offer("Discard", {
-    name: `Discard ${what}`, path: `${box}/${id}/discard`, peer,
-    question: () => row.replayed_at ? `End the replay of ${what}? A later replay can still send it.` : `Give up on ${what}? ${LOSS[box]}`,
+  const what = described(row);
+  // It is one button whatever its label, so that it keeps the focus while the row's state changes.
+  const retry = (label, question) => offer(row, label, { ...retrying(row, label), question: () => question }, "retry");
+  const discard = offer(row, "Discard", {
+    name: `Discard ${what}`, path: `${row.box}/${row.id}/discard`,
+    question: () => row.replayed_at ? `End the replay of ${what}? A later replay can still send it.` : `Give up on ${what}? ${loss(row)}`,
     report: () => row.replayed_at ? "the replay has ended." : "discarded.",
   });
-  const skip = offer("Skip gaps", {
-    // With `through`, a click on a row that is out of date cannot give up a later gap.
-    name: `Skip gaps before ${what}`, path: "inbox/skip-gaps", body: { source, subject, through: row.waits_for }, peer,
-    question: () => `Stop waiting for the missing events of ${subject} in ${row.service}, up to #${row.waits_for}? If they come after all, they will not be applied.`,
-    report: (answer) => `${count(answer.count, "message")} freed.`,
-  });
   if (row.behind) return [];
-  if (row.state === "waiting") return row.next_attempt_at ? [] : [skip];
-  if (["scheduled", "running"].includes(row.state)) return [discard];
-  return ["failed", "retrying", "pending"].includes(row.state) ? [retry, discard] : [];
+  switch (row.state) {
+    case "failed": case "pending": return [retry("Retry"), discard];
+    case "retrying": return [retry("Run now"), discard];
+    case "scheduled": return [retry("Run now", `Run ${what} now, instead of at ${time(row.run_at)}?`), discard];
+    case "running": return [discard];
+    case "published": return [retry("Send again", `Send ${what} again? A subscriber that already has it skips it.`)];
+    case "waiting": return row.isAfterGap ? [offer(row, "Skip gaps", skipGaps(row, what))] : [];
+    default: return [];
+  }
 }
 
-export function bulkButtons({ service, inbox, jobs }, dead) {
-  const retryAll = (path, noun, failed) => offer(`Retry all failed ${noun}s`, {
-    name: `Retry all failed ${noun}s`, path,
-    question: () => `Retry ${count(failed, `failed ${noun}`)} in ${service}?`,
-    report: (answer) => `${count(answer.count, noun)} queued for another attempt.`,
-  }, !failed);
-  const requeue = offer("Requeue dead letters", {
-    name: "Requeue dead letters", path: "dead-letters/requeue",
-    question: () => `Send ${count(dead, "dead letter")} back to the queue of ${service}?`,
-    async report({ count: sent }) {
-      const broker = await watch(async () => (await ask("status")).broker, (now) => now.dead >= sent);
-      if (broker?.dead == null) return `${sent} sent to the queue. Whether they came back is not known.`;
-      const back = Math.min(sent, broker.dead);
-      return { bad: back > 0, text: `${sent} sent to the queue, and ${back} came back${back < sent ? " so far" : ""}.` };
+function retryingAll(place, label, { box, type, cause }, stage, what) {
+  const { peer } = place;
+  return {
+    name: `${label} ${what} in ${place.service}`, path: `${box}/retry`, body: { type, cause, state: stage },
+    async report({ count: total, location }) {
+      if (!total) return "none was left to try.";
+      const { succeeded, failed, waiting, dropped } = await ask(`${box}/retried`, { ...Object.fromEntries(new URLSearchParams(location.split("?")[1])), peer });
+      const others = [failed && `${figure(failed)} failed again`, dropped && `${figure(dropped)} ignored or given up`, waiting && `${figure(waiting)} to go`];
+      const text = [`${figure(succeeded)} of ${figure(total)} succeeded`, ...others.filter(Boolean)].join(", ");
+      return { pending: waiting > 0, bad: failed + dropped > 0, text: `${text}${waiting ? "…" : "."}` };
     },
-  }, !dead);
-  return [retryAll("inbox/retry", "message", inbox.failed), retryAll("jobs/retry", "job", jobs.failed), requeue];
+  };
+}
+
+export function groupButtons(place, group) {
+  const { box, type, cause, failed, retrying: again } = group;
+  const what = `${type} (${cause?.slice(0, 60)})`;
+  const lost = box === "inbox" ? "None will ever be applied, even if it is sent again. Their subjects' later events go on without them."
+    : `None will be started again.${again ? ` If one is running, ${MAY_ARRIVE}.` : ""}`;
+  const discard = (stage) => ask(`${box}/discard`, { body: { type, cause, state: stage }, peer: place.peer });
+  return [
+    failed && offer(place, "Retry", retryingAll(place, "Retry", group, "failed", what)),
+    again && offer(place, "Run now", retryingAll(place, "Run now", group, "retrying", what)),
+    // Without a cause, the route would take every failure of the type.
+    cause && offer(place, "Discard", {
+      name: `Discard ${what} in ${place.service}`,
+      question: () => `Give up on ${group.isCut ? "at least " : ""}${work(group, group.count)} in ${place.service}, and any more that fail with “${cause}” before you confirm? ${lost}`,
+      send: async () => (await discard("retrying")).count + (await discard("failed")).count,
+      report: (total) => `${figure(total)} discarded.${total < group.count ? " The others have changed meanwhile, or wait behind another." : ""}`,
+    }),
+  ];
+}
+
+export function pauseButton(place, { box, type }) {
+  const { paused_at: isPaused, is_live: isLive } = place.types.find((each) => each.box === box && each.type === type) ?? {};
+  const [label, path] = isPaused ? ["Resume", `${box}/resume`] : ["Pause", `${box}/pause`];
+  const followers = box === "inbox" ? ", and their subjects' later events wait too" : "";
+  return (isPaused || isLive) && offer(place, label, {
+    name: `${label} ${type} in ${place.service}`, path, body: { type },
+    question: () => !isPaused && `Pause ${type} in every replica of ${place.service}? Those that are running finish. The rest are kept until someone resumes it${followers}.`,
+    report: () => isPaused ? "resumed." : "paused.",
+  });
+}
+
+export const ignoredButton = (place, { box, type }) => offer(place, "Apply ignored", {
+  ...retryingAll(place, "Apply ignored", { box, type }, "ignored", type),
+  question: () => `Apply each ${type} that ${place.service} ignored for want of a handler, and still keeps? Later events of their subjects may have been applied already.`,
+});
+
+export const tickButton = (place, { type, next_tick: tick }) => offer(place, "Run now", {
+  ...retrying({ ...place, box: "jobs", id: tick.id, type }),
+  name: `Run ${type} in ${place.service}`,
+  question: () => `Run ${type} in ${place.service} now? It also runs at ${time(tick.at)}, as planned.`,
+});
+
+export function letterButtons(place, total, shown) {
+  const { service, peer } = place;
+  let looks = 0;
+  return [
+    offer(place, "Requeue", {
+      name: `Requeue the dead letters of ${service}`, path: "dead-letters/requeue",
+      question: () => `Send ${count(total, "dead letter")} back to the queue of ${service}? Those that still cannot be stored come back.`,
+      async report({ count: sent }) {
+        // A letter that the consumer has in hand is in neither count, so the first few looks are not final.
+        const { broker } = await ask("status", { peer });
+        const back = Math.min(sent, broker.dead ?? 0);
+        const pending = back < sent && (++looks < 5 || broker.queued !== 0);
+        return { pending, bad: back > 0, text: `${figure(sent)} sent to the queue, and ${figure(back)} came back${pending ? " so far…" : "."}` };
+      },
+    }),
+    shown.length && offer(place, "Drop", {
+      name: `Drop the dead letters of ${service}`, path: "dead-letters/discard", body: { message_ids: shown.map((each) => each.message_id) },
+      question: () => `Drop the ${count(shown.length, "dead letter")} of ${service} listed here? No copy is kept. Any others stay.`,
+      report: (answer) => `${figure(answer.count)} dropped.`,
+    }),
+  ];
 }
 
 export function replay(moment, to) {

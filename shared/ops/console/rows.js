@@ -1,85 +1,105 @@
 // One message, job or dead letter, and what there is to say about a list of them.
 
-import { $, button, count, element, note, time } from "./dom.js";
-import { rowButtons } from "./repairs.js";
-import { changed, read, renew, state } from "./state.js";
+import { $, button, buttons, count, element, figure, lazily, note, small, strong, time } from "./dom.js";
+import { pauseOf, where } from "./places.js";
+import { named, rowButtons } from "./repairs.js";
+import { changed, read, renew, search, state } from "./state.js";
 
 const MORE = 100;
 
-export const rowsOf = (reading, place) => (reading.value?.items ?? []).map((item) => ({ ...item, ...place, stale: reading.stale }));
+export const rowsOf = (reading, place, box) => (reading.value?.items ?? []).map((item) => ({
+  ...item, ...where(place), box,
+  stale: reading.stale,
+  pausedBy: pauseOf(place, { box, type: item.type })?.paused_by,
+  isAfterGap: item.state === "waiting" && !item.behind && !item.next_attempt_at && item.waits_for > 0 && !pauseOf(place, { box, type: item.type }),
+}));
 
-// Nothing when the reading is whole and fresh. Otherwise: unknown, stale or cut off.
-export function doubts(reading, what, total) {
-  const { value, error, stale, key } = reading;
-  if (!value) return [error ? note(`Cannot tell ${what}. ${error}`) : note(`Reading ${what}…`, "quiet")];
+// Nothing when the list is whole, or when the verdict already says why it is not.
+export function doubts(reading, place, what, total) {
+  const { value, error, key } = reading;
+  if (place.stale) return [];
+  if (error) return [note(`Cannot read ${what}. ${error.message}`)];
+  if (!value) return [note(`Reading ${what}…`, "quiet")];
   const more = () => { state.wanted[key] = value.items.length + MORE; renew([reading]); };
-  return [
-    stale && note(`Stale: ${what} as of ${time(reading.at)}. ${error ?? "No answer since."}`),
-    value.next_cursor && element("p", { key, className: "waiting" },
-      `Cut off: ${value.items.length} of ${total > value.items.length ? total : "more"} ${what.replace(/^the /, "")} are shown. `,
-      button("Show more", more)),
-  ].filter(Boolean);
+  return !value.next_cursor ? [] : [element("p", { key, className: "quiet" },
+    `${value.items.length} of ${total > value.items.length ? figure(total) : "more"} ${what.replace(/^the /, "")} are shown. `, button("Show more", more))];
 }
 
-export function cause({ behind, subject, state: stage, waits_for: missing, next_attempt_at: due }) {
-  if (!behind) return stage === "waiting" && (due || !missing ? "Its turn has come." : `Waits for #${missing}, which has not arrived.`);
+export function journeyLink(text, label = text) {
   const onclick = (event) => {
     event.preventDefault();
-    Object.assign(state, { subject, marked: behind.id });
-    changed();
-    $("#timeline").focus();
+    search(text);
+    $("#journey").focus({ preventScroll: true });
+    $("#search").scrollIntoView();
   };
-  const link = element("a", { href: `?${new URLSearchParams({ subject })}`, onclick }, `${behind.type} #${behind.sequence}`);
-  return ["Waits behind ", link, `, which is ${behind.state}.`];
+  return element("a", { href: `?${new URLSearchParams({ subject: text })}`, onclick }, label);
 }
 
-function article(key, className, title, buttons, facts, ...rest) {
-  return element("article", { key, className },
-    element("header", {}, element("p", {}, title), element("div", {}, buttons)),
-    element("small", {}, facts.filter(Boolean).join(" · ")), rest);
+// Why a row that has not failed is not moving, if there is a reason.
+export function reason(row) {
+  if (row.behind) return ["Waits behind ", journeyLink(row.behind.id, named(row.behind)), `, which is ${row.behind.state}.`];
+  if (row.pausedBy && ["waiting", "scheduled", "retrying"].includes(row.state)) return `Its type was paused by ${row.pausedBy}.`;
+  return row.isAfterGap && `Waits for #${row.waits_for}, which has not arrived.`;
 }
 
-const details = (summary, text, ontoggle) =>
-  element("details", { key: "details", ontoggle }, element("summary", {}, summary), element("pre", { tabIndex: 0 }, text));
+export const article = (properties, title, actions, ...rest) =>
+  element("article", properties, element("header", {}, element("p", {}, title), buttons(actions)), rest);
+
+// `content` is called only while it is open.
+export function details(key, summary, content) {
+  const open = Boolean(state.wanted[key]);
+  // The element that a drawing makes only to compare is toggled too, but is never on the page.
+  const ontoggle = ({ target }) => { if (target.isConnected) { state.wanted[key] = target.open; changed(); } };
+  return element("details", { key: "details", open, ontoggle }, element("summary", {}, summary), open && content());
+}
+
+const text = (content) => element("pre", { tabIndex: 0 }, content);
 
 // Lists leave large payloads out. One is fetched while it is open.
-function payload({ payload: listed, payload_bytes: bytes, box, id, peer }, key) {
-  const size = count(bytes, "byte");
-  const whole = listed === null && state.wanted[key] && read(box, { id, peer }, Infinity);
-  const data = listed ?? whole?.value?.items[0]?.payload ?? null;
-  const absent = whole?.value ? `${size}: empty, or larger than an event may be.` : whole?.error ?? "Reading…";
-  const ontoggle = (event) => { state.wanted[key] = event.target.open; changed(); };
-  return details(listed === null ? `Payload, ${size}` : "Payload", data === null ? absent : JSON.stringify(data, null, 2), ontoggle);
+function payloadOf({ payload, progress, origin, box, id, peer }) {
+  const whole = payload === null && read(box, { id, peer }, Infinity);
+  const { payload: data = payload, payload_start: start } = whole.value?.items[0] ?? {};
+  if (start) return `${start}…\n\nThe rest is left out, as it is larger than an event may be.`;
+  if (whole && !whole.value) return whole.error?.message ?? "Reading…";
+  const others = Object.entries({ progress, baggage: origin?.baggage }).filter(([, value]) => ![undefined, "null", "{}"].includes(JSON.stringify(value)));
+  return [JSON.stringify(data, null, 2), ...others.map(([name, value]) => `${name}: ${JSON.stringify(value)}`)].join("\n\n");
 }
 
 export function row(entry) {
-  const { box, id, service } = entry;
+  const { box, id, service, origin } = entry;
   const key = `${entry.peer} ${box} ${id}`;
+  const payload = state.wanted[key] && payloadOf(entry);
+  const busy = state.outcomes.filter((each) => each.working && each.name.includes(entry.subject ?? entry.key ?? id)).map((each) => each.name);
   const at = (label, moment) => moment && `${label} ${time(moment)}`;
-  const title = [
-    element("strong", { className: `state ${entry.state}` }, entry.state), ` in the ${box} of ${service}: `,
-    element("strong", {}, `${entry.type}${entry.sequence ? ` #${entry.sequence}` : ""}`),
-  ];
-  const facts = [
-    entry.subject && !entry.searched && `subject ${entry.subject}`,
-    entry.key && `key ${entry.key}`,
-    `id ${id}`,
-    entry.attempts && `attempts ${entry.attempts}`,
-    at(box === "inbox" ? "received" : "written", entry.created_at),
-    at("published", entry.published_at),
-    at(`replayed${entry.replay_to ? ` to ${entry.replay_to}` : ""}`, entry.replayed_at),
-    at("due", entry.state !== "failed" && (entry.run_at ?? entry.next_attempt_at)),
-    at("finished", entry.finished_at),
-    entry.discarded_by && `discarded by ${entry.discarded_by}`,
-  ];
-  const className = `${entry.stale ? "stale" : ""} ${id === state.marked ? "marked" : ""}`;
-  return article(key, className, title, rowButtons(entry), facts,
-    entry.last_error && note(entry.last_error), cause(entry) && note(cause(entry), "waiting"), payload(entry, key));
+  const error = entry.last_error ?? entry.cause;
+  return lazily(key, [entry, payload, busy], () => article(
+    { className: `${entry.stale ? "stale" : ""} ${entry.marked ? "marked" : ""}` },
+    [strong(entry.state, `state ${entry.state}`), ` in the ${box} of ${service}: `, strong(named(entry))],
+    rowButtons(entry),
+    small(
+      entry.subject && !entry.searched && ["subject ", journeyLink(entry.subject)],
+      entry.causedBy ? `caused by ${entry.causedBy}` : origin?.actor && `begun by ${origin.actor}`,
+      entry.key && `key ${entry.key}`,
+      entry.attempts && count(entry.attempts, "attempt"),
+      at(box === "inbox" ? "received" : "written", entry.created_at),
+      at("published", entry.published_at),
+      at(`replayed${entry.replay_to ? ` to ${entry.replay_to}` : ""}`, entry.replayed_at),
+      at("due", ["scheduled", "retrying"].includes(entry.state) && (entry.run_at ?? entry.next_attempt_at)),
+      at("finished", entry.finished_at),
+      entry.discarded_by && `discarded by ${entry.discarded_by}`,
+      `id ${entry.event_id ?? id}`,
+    ),
+    error && note(error), reason(entry) && note(reason(entry), "warn"),
+    entry.mayRepair && details(key, entry.payload === null ? `Payload, ${count(entry.payload_bytes, "byte")}` : "Payload", () => text(payload)),
+  ));
 }
 
 export function deadLetter(letter) {
-  const title = [element("strong", { className: "state failed" }, "dead letter"), ` of ${count(letter.body_bytes, "byte")}`];
-  const facts = [`id ${letter.message_id}`, letter.dead_at ? `dead since ${time(letter.dead_at)}` : "time unknown"];
-  return article(`dead ${letter.message_id}`, letter.stale ? "stale" : "", title, [], facts,
-    note(letter.error), details(letter.body_is_cut ? "Body, cut to its first 10,000 bytes" : "Body", letter.body));
+  const key = `dead ${letter.message_id}`;
+  return lazily(key, [letter, state.wanted[key]], () => article(
+    {}, [strong("dead letter", "state failed"), ` of ${count(letter.body_bytes, "byte")}`], [],
+    small(`id ${letter.message_id}`, letter.dead_at ? `dead since ${time(letter.dead_at)}` : "time unknown"),
+    note(letter.error),
+    letter.body !== null && details(key, letter.body_is_cut ? "Body, cut to its first 10,000 bytes" : "Body", () => text(letter.body)),
+  ));
 }

@@ -1,26 +1,36 @@
 // All that the page knows is in `state`, and the page is drawn from that alone. Another token gets another state.
 
 const REFRESH_MS = 2000;
-const STALE_AFTER_MS = 6000;
+const LATE_AFTER_MS = 6000;
 const ANSWER_SECONDS = 10;
 const PAYLOAD_BYTES = 10000;
+// After one of these, any other call to that service would fail in the same way.
+const OUTAGES = ["silent", "peer-silent", "database-unavailable"];
 
 export let state;
 
 export const changed = () => dispatchEvent(new Event("statechange"));
 
-export function begin(token, subject = "", refusal = "") {
+export function begin(token, search = "", refusal = "") {
   state?.calls.abort();
   if (token) sessionStorage.token = token;
   else delete sessionStorage.token;
   state = {
-    token, subject, refusal, marked: null, readings: new Map(), wanted: {}, outcomes: [], samples: [],
+    token, search, refusal, readings: new Map(), lines: new Map(), wanted: {}, outcomes: [], noticed: {},
     calls: new AbortController(),
   };
   changed();
 }
 
-// Calls an /ops route of this service or, through it, of a peer.
+// Shows a journey, and gives it an address of its own, so that Back leads to the one before.
+export function search(text) {
+  if (text === state.search) return;
+  history.pushState(null, "", location.pathname + (text && `?${new URLSearchParams({ subject: text })}`));
+  state.search = text;
+  changed();
+}
+
+// Calls an /ops route of this service or, through it, of a peer. An error has the `slug` of the problem's type.
 export async function ask(path, { peer, body, seconds = ANSWER_SECONDS, ...query } = {}) {
   const { token, calls } = state;
   const parameters = new URLSearchParams(Object.entries({ ...query, peer }).filter(([, value]) => value));
@@ -34,27 +44,44 @@ export async function ask(path, { peer, body, seconds = ANSWER_SECONDS, ...query
   }).catch((error) => error);
   const answer = await response.json?.().catch(() => null);
   calls.signal.throwIfAborted();
-  if (answer && response.ok) return answer;
-  if ([401, 403].includes(response.status)) begin(null, state.subject, `The token was refused. ${answer?.detail ?? ""}`);
+  if (answer && response.ok) return body ? { ...answer, location: response.headers.get("location") } : answer;
+  if ([401, 403].includes(response.status)) begin(null, state.search, answer?.detail ?? "The token was refused.");
   const cause = response.name === "TimeoutError" ? ` (timed out after ${seconds} s)` : response.status ? ` (${response.status})` : "";
   const error = new Error(answer?.detail ?? `The service is not answering${cause}.`);
-  throw Object.assign(error, { refused: response.status >= 400 && response.status < 500 });
+  throw Object.assign(error, { slug: answer?.type?.split("/").at(-1) ?? "silent", refused: response.status >= 400 && response.status < 500 });
+}
+
+// A browser has only six connections to this service. The readings of each service take turns on one of them,
+// so that a peer which hangs does not make the others look silent.
+function inTurn(peer, load) {
+  const { lines, calls } = state;
+  const before = lines.get(peer)?.catch((error) => { if (OUTAGES.includes(error.slug)) throw error; });
+  const turn = Promise.resolve(before).then(() => calls.signal.throwIfAborted()).then(load)
+    .finally(() => lines.get(peer) === turn && lines.delete(peer));
+  lines.set(peer, turn);
+  return turn;
 }
 
 // A view says what it needs, and gets the latest reading of exactly that: { value, at, error, stale }.
-// Each reading renews itself and fails by itself. One that no view asks for is dropped.
+// Each reading renews itself, and one that takes long does so less often. One that no view asks for is dropped.
 export function read(path, options = {}, every = REFRESH_MS, load = () => ask(path, options)) {
   const key = JSON.stringify([path, options]);
-  const reading = state.readings.get(key) ?? { key };
+  const reading = state.readings.get(key) ?? { key, took: 0 };
   state.readings.set(key, reading);
-  if (!reading.loading && (!reading.asked || Date.now() - reading.asked >= (reading.error ? REFRESH_MS : every))) {
-    Object.assign(reading, { loading: true, asked: Date.now() });
-    load(reading).then((value) => ({ value, at: Date.now(), error: null }), (error) => ({ error: error.message }))
-      .then((result) => { Object.assign(reading, result, { loading: false }); changed(); });
+  const pause = reading.error ? REFRESH_MS : Math.max(every, Math.min(3 * reading.took, LATE_AFTER_MS));
+  if (!reading.loading && (reading.outdated || !(Date.now() - reading.asked < pause))) {
+    Object.assign(reading, { loading: true, outdated: false, asked: Date.now() });
+    inTurn(options.peer, () => load(reading))
+      .then((value) => ({ value, at: Date.now(), error: null }), (error) => ({ error }))
+      .then((result) => { Object.assign(reading, result, { loading: false, took: Date.now() - reading.asked }); changedSoon(); });
   }
-  const late = Date.now() - reading.at > every + STALE_AFTER_MS;
-  return Object.assign(reading, { used: true, stale: Boolean(reading.at && (reading.error || late)) });
+  const late = reading.loading && Date.now() - reading.asked > LATE_AFTER_MS;
+  return Object.assign(reading, { used: true, stale: Boolean(reading.error || late) });
 }
+
+// Answers come in bunches, and one drawing does for all.
+let soon = null;
+const changedSoon = () => soon ??= setTimeout(() => { soon = null; changed(); }, 50);
 
 // A reading of the start of a list: `first` items, until the operator asks for more.
 export function readList(path, options, first, every) {
@@ -71,7 +98,7 @@ export function readList(path, options, first, every) {
 }
 
 export function renew(readings = state.readings.values()) {
-  for (const reading of readings) reading.asked = null;
+  for (const reading of readings) reading.outdated = true;
   changed();
 }
 

@@ -1,5 +1,4 @@
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -138,8 +137,7 @@ class Pair(Deployment):
         until(f"{count} of {rows} in {name}", lambda: self.count(name, rows) == count)
 
 
-@pytest.fixture(scope="module")
-def _started_pair(servers, tmp_path_factory):
+def started_pair(servers, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(SERVICES_VARIABLE, "tests.shared.lab:SERVICES")
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
@@ -153,33 +151,11 @@ def _started_pair(servers, tmp_path_factory):
             yield started
 
 
+_started_pair = pytest.fixture(started_pair, scope="module", name="_started_pair")
+
+
 @pytest.fixture
 def pair(_started_pair):
     """One running pair serves a whole module. Each test finds it healthy and empty."""
     _started_pair.mend()
     return _started_pair
-
-
-@pytest.fixture(scope="module")
-def browser(_started_pair):
-    from playwright.sync_api import expect, sync_playwright
-
-    expect.set_options(timeout=30_000)
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    assert chromium, "install Chromium, so that `chromium` is on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-
-
-@pytest.fixture
-def page(browser, pair, request):
-    """`page.open(replica)` signs in. With SCREENSHOTS set to a folder, each test leaves its last view there."""
-    tab, errors = browser.new_page(viewport={"width": 1100, "height": 900}, timezone_id="UTC"), []
-    tab.on("pageerror", errors.append)
-    token = pair.token("sender", "operator", "ops")
-    tab.open = lambda replica, query="": tab.goto(f"{replica.url}/console{query}#token={token}")
-    yield tab
-    if folder := os.getenv("SCREENSHOTS"):
-        tab.screenshot(path=f"{folder}/{request.node.name}.png")
-    tab.close()
-    assert not errors

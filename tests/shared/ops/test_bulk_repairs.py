@@ -174,6 +174,7 @@ def test_viewer_gets_every_list_with_no_payload_or_error_and_can_repair_nothing(
     pair.await_rows("receiver", "inbox_messages WHERE state = 'failed'")
     pair.add_job("failed", error=f"Declined: card {secret}", act=secret)
     pair.sql("receiver", "UPDATE worker_jobs SET progress = to_jsonb(%s::text) WHERE state = 'failed'", secret)
+    pair.sql("receiver", "UPDATE work_types SET paused_at = now(), paused_by = %s", f"PauseType: {secret}")
     large = insert_event(pair, "s", 1, {secret: "x" * 2**20}, "receipt.sent.v1", "receiver")
     pair.kill_letters(json.dumps({"id": secret}).encode())
 
@@ -188,7 +189,7 @@ def test_viewer_gets_every_list_with_no_payload_or_error_and_can_repair_nothing(
             assert secret not in receiver.http.get(path, params=query, headers=viewer).raise_for_status().text
             if secret in receiver.http.get(path, params=query).text:
                 told.add(path.removeprefix("/ops/"))
-    assert told == {"outbox", "inbox", "jobs", "inbox/failures", "jobs/failures", "dead-letters"}
+    assert told == {"outbox", "inbox", "jobs", "inbox/failures", "jobs/failures", "dead-letters", "status", "activity"}
 
     through_sender = {"params": {"peer": receiver.url, "state": "failed"}, "headers": viewer}
     [job] = pair.sender.http.get("/ops/peer/jobs", **through_sender).json()["items"]

@@ -1,0 +1,58 @@
+// How an action runs: it asks if it must, posts once, and leaves an outcome that follows it to its result.
+
+import { $, button, element, small, time } from "./dom.js";
+import { ask, changed, renew, state } from "./state.js";
+
+const KEPT_OUTCOMES = 5;
+const FIRST_LOOK_MS = 300;
+const SLOWEST_LOOK_MS = 2000;
+
+export const working = (name) => state.outcomes.some((outcome) => outcome.name === name && outcome.working);
+
+function confirmed(question) {
+  $("#question").replaceChildren(element("div", {}, question));
+  $("dialog").returnValue = "no";
+  $("dialog").showModal();
+  return new Promise((resolve) => $("dialog").addEventListener("close", () => resolve($("dialog").returnValue === "yes"), { once: true }));
+}
+
+// `send` posts. `report` turns its answer into { text, bad, pending }, and is called again for as long as it is pending.
+export async function act({ name, question, path, body = {}, peer, send = () => ask(path, { body, peer }), report }) {
+  if (working(name)) return;
+  const outcome = { name, working: true, text: "working…", at: Date.now() };
+  const isShown = () => state.outcomes.includes(outcome);
+  const tell = (result) => {
+    Object.assign(outcome, { bad: false, pending: false, working: false }, result.text ? result : { text: result });
+    outcome.pending ? changed() : renew();
+  };
+  state.outcomes = [outcome, ...state.outcomes.filter((each, index) => each.name !== name && (each.working || index < KEPT_OUTCOMES - 1))];
+  changed();
+  let answer;
+  try {
+    const asked = await question?.();
+    if (!isShown() || (asked && ($("dialog").open || !await confirmed(asked)))) return dismiss(outcome);
+    answer = await send();
+  } catch (error) {
+    return tell({ bad: true, text: `${error.message}${error.refused ? "" : " It may still have taken effect."}` });
+  }
+  renew();
+  for (let pause = FIRST_LOOK_MS; isShown(); pause = Math.min(1.5 * pause, SLOWEST_LOOK_MS)) {
+    tell(await Promise.resolve(report(answer)).catch(() => ({ pending: true, text: "accepted. What came of it is not known yet." })));
+    if (!outcome.pending) break;
+    await new Promise((resolve) => setTimeout(resolve, pause));
+  }
+}
+
+function dismiss(outcome) {
+  state.outcomes = state.outcomes.filter((each) => each !== outcome);
+  changed();
+}
+
+export const outcomes = () => state.outcomes.map((outcome) =>
+  element("p", { key: outcome.name, className: `panel ${outcome.bad ? "bad" : outcome.working || outcome.pending ? "" : "good"}` },
+    element("span", {}, small(time(outcome.at)), ` ${outcome.name}: ${outcome.text}`),
+    !outcome.working && button("Dismiss", () => dismiss(outcome))));
+
+// A button for an action on something in a place. A viewer gets none.
+export const offer = ({ mayRepair, peer }, label, action, key = label) =>
+  mayRepair && Object.assign(button(label, () => act({ peer, ...action }), working(action.name)), { key });
