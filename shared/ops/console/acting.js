@@ -1,6 +1,6 @@
 // How an action runs: it asks if it must, posts once, and leaves an outcome that follows it to its result.
 
-import { $, button, element, small, time } from "./dom.js";
+import { $, button, element, small, strong, time } from "./dom.js";
 import { ask, changed, renew, state } from "./state.js";
 
 const KEPT_OUTCOMES = 5;
@@ -50,7 +50,7 @@ function dismiss(outcome) {
 
 export const outcomes = () => state.outcomes.map((outcome) =>
   element("p", { key: outcome.name, className: `panel ${outcome.bad ? "bad" : outcome.working || outcome.pending ? "" : "good"}` },
-    element("span", {}, small(time(outcome.at)), ` ${outcome.name}: ${outcome.text}`),
+    element("span", {}, small(time(outcome.at)), ` ${outcome.name}: `, strong(outcome.text)),
     !outcome.working && button("Dismiss", () => dismiss(outcome))));
 
 // A button for an action on something in a place. A viewer gets none.

@@ -1,6 +1,6 @@
 // Signs of life: each service's types of event and job, its schedules, and the latest events.
 
-import { age, buttons, element, figure, note, secondsBetween, small, time } from "./dom.js";
+import { age, buttons, count, element, figure, note, secondsBetween, small, time } from "./dom.js";
 import { ignoredButton, pauseButton, tickButton } from "./repairs.js";
 import { journeyLink } from "./rows.js";
 
@@ -27,10 +27,11 @@ function typeRow(place, each) {
     cell(buttons(tick && tickButton(place, each), each.is_live && each.last_ignored_at && ignoredButton(place, each), pauseButton(place, each))));
 }
 
-function facts({ broker, relay, outbox }) {
+function facts({ broker, relay, outbox, jobs }) {
   const connection = broker.connected ? { true: "blocked", false: "up" }[broker.blocked] : !broker.unknown && "down";
   return small(`broker ${connection || "unknown"}`, `${broker.queued === null ? "unknown" : figure(broker.queued)} queued here`,
-    `relay ${[relay.mode, relay.stream].filter(Boolean).join(", ")}`, outbox.replaying && `${figure(outbox.replaying)} being replayed`);
+    `relay ${[relay.mode, relay.stream].filter(Boolean).join(", ")}`, jobs.scheduled && `${count(jobs.scheduled, "job")} scheduled`,
+    outbox.replaying && `${figure(outbox.replaying)} being replayed`);
 }
 
 export const activity = (places) => places.filter((place) => place.complete).map((place) =>

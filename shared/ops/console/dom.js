@@ -27,6 +27,7 @@ export function time(moment) {
   return (date.toDateString() === new Date().toDateString() ? CLOCK : CALENDAR).format(date);
 }
 
+export const briefly = (text, most = 120) => text?.length > most ? `${text.slice(0, most)}…` : text;
 export const figure = (number) => Math.round(number).toLocaleString("en");
 export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const secondsBetween = (earlier, later) => (new Date(later) - new Date(earlier)) / 1000;
@@ -89,9 +90,15 @@ function retire(node) {
   }
 }
 
+// A pointer that was left somewhere aims at nothing, once its owner has typed or followed a link.
+let isAiming = false;
+addEventListener("pointermove", () => { isAiming = true; });
+addEventListener("keydown", () => { isAiming = false; });
+addEventListener("click", (event) => { if (event.target.matches("a")) isAiming = false; }, { capture: true });
+
 // Draws, then puts whatever is under the pointer back where it was: by scrolling, and with a margin where that ends.
 export function steadily(draw) {
-  const pointed = [...document.querySelectorAll("main :is(article, tr, form, button):hover")].at(-1);
+  const pointed = isAiming ? [...document.querySelectorAll("main :is(article, button):hover")].at(-1) : null;
   const top = pointed?.getBoundingClientRect().top;
   const { style } = $("main");
   style.padding = "";

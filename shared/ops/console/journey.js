@@ -1,6 +1,6 @@
 // One subject's events and jobs in this service and its peers, cause before effect, and what holds it up.
 
-import { element, note, secondsBetween, time } from "./dom.js";
+import { briefly, element, note, secondsBetween, time } from "./dom.js";
 import { LATE_SECONDS } from "./places.js";
 import { named } from "./repairs.js";
 import { doubts, reason, row, rowsOf } from "./rows.js";
@@ -43,7 +43,7 @@ function findingOf(each, place) {
   }
   if (each.state === "failed") return ["bad", `${is} It waits for an operator to retry or discard it.`];
   if (reason(each)) return ["bad", `${is} ${reason(each)}`];
-  if (each.cause) return ["bad", `${is} Its last attempt failed: ${each.cause}`];
+  if (each.cause) return ["bad", `${is} Its last attempt failed: ${briefly(each.last_error ?? each.cause)}`];
   if (each.state === "scheduled" && !isLate(each.run_at, place)) return null;
   const waitsFor = each.box === "outbox" ? "It waits for the relay and the broker." : "It is overdue.";
   return each.state !== "running" && isLate(each.run_at ?? each.replayed_at ?? each.created_at, place) ? ["bad", `${is} ${waitsFor}`] : ["quiet", is];
@@ -87,6 +87,7 @@ function verdict(text, steps, places) {
   const rows = steps.flatMap((step) => step.rows);
   const findings = rows.flatMap((each) => each.state === "published" ? undelivered(each, rows, places)
     : [findingOf(each, places.find((place) => place.peer === each.peer))].filter(Boolean))
+    .filter(([, finding], index, all) => all.findIndex(([, other]) => other === finding) === index)
     .sort(([a], [b]) => LEVELS.indexOf(a) - LEVELS.indexOf(b));
   const seen = places.filter((place) => place.isWhole).map((place) => place.service).join(" or ");
   const unseen = [...places.filter((place) => place.stale).map((place) => place.service), ...places[0].unwatched].join(" and ");

@@ -1,7 +1,7 @@
 // Each repair: its button, its question and its result. A question must be true, and name what is lost.
 
 import { act, offer } from "./acting.js";
-import { count, figure, time } from "./dom.js";
+import { briefly, count, figure, time } from "./dom.js";
 import { skipGaps } from "./gaps.js";
 import { ask } from "./state.js";
 import { work } from "./verdict.js";
@@ -68,7 +68,7 @@ function retryingAll(place, label, { box, type, cause }, stage, what) {
 
 export function groupButtons(place, group) {
   const { box, type, cause, failed, retrying: again } = group;
-  const what = `${type} (${cause?.slice(0, 60)})`;
+  const what = `${type} (${briefly(cause, 50)})`;
   const lost = box === "inbox" ? "None will ever be applied, even if it is sent again. Their subjects' later events go on without them."
     : `None will be started again.${again ? ` If one is running, ${MAY_ARRIVE}.` : ""}`;
   const discard = (stage) => ask(`${box}/discard`, { body: { type, cause, state: stage }, peer: place.peer });
@@ -92,7 +92,7 @@ export function pauseButton(place, { box, type }) {
   return (isPaused || isLive) && offer(place, label, {
     name: `${label} ${type} in ${place.service}`, path, body: { type },
     question: () => !isPaused && `Pause ${type} in every replica of ${place.service}? Those that are running finish. The rest are kept until someone resumes it${followers}.`,
-    report: () => isPaused ? "resumed." : "paused.",
+    report: () => isPaused ? "resumed." : "paused. Other replicas follow within 2 s.",
   });
 }
 

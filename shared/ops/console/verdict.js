@@ -1,6 +1,6 @@
 // The one verdict: all is well, or what is not and since when. Each cause gets one line, and its consequences none.
 
-import { count, element, figure, note, secondsBetween, small, time } from "./dom.js";
+import { briefly, count, element, figure, note, secondsBetween, small, time } from "./dom.js";
 import { LATE_SECONDS } from "./places.js";
 import { state } from "./state.js";
 
@@ -70,7 +70,7 @@ function workTroubles(place) {
   const waits = { outbox: "to be published", inbox: "to be applied", jobs: "to start" };
   return [
     ...groups.map((group) => at(group.failed ? "bad" : "warn", `${group.type} ${group.cause}`,
-      `${work(group, group.count)} ${group.retrying ? "failing" : "failed"} in ${service}`, group.since, group.cause)),
+      `${work(group, group.count)} ${group.retrying ? "failing" : "failed"} in ${service}`, group.since, briefly(group.example.last_error ?? group.cause))),
     ...types.filter((each) => each.failed).map((each) => at("bad", each.type, `${service} cannot send ${work(each, each.failed)}`, each.failed_since)),
     broker.dead && at("bad", "dead", `${service} has ${count(broker.dead, "dead letter")}`),
     ...types.filter((each) => each.paused_at).map((each) => at("warn", `paused ${each.type}`,
@@ -117,7 +117,7 @@ export function verdict(places) {
   return {
     title: `${LEVELS[first.level]} ${first.text}`,
     view: element("div", { className: first.level },
-      lines.slice(0, SHOWN).map(({ level, text, detail }) => note([`${LEVELS[level]} ${text}`, detail && small(` · ${detail}`)], level)),
+      lines.slice(0, SHOWN).map(({ level, text, detail }) => note([`${LEVELS[level]} ${text}`, detail && small(` ${detail}`)], level)),
       lines.length > SHOWN && note(`And ${lines.length - SHOWN} more.`, "quiet")),
   };
 }

@@ -25,7 +25,9 @@ def test_root_leads_to_a_console_that_shows_signs_of_life_and_needs_no_other_hos
         pair.write(f"order {number}")
     for way in ("sends", "receives"):
         figures = page.locator("#activity tr", has_text=f"{way} note.written.v1").locator("td")
-        expect(figures).to_have_text([re.compile(way), "10", "0", "0", re.compile(r"\d+ s ago"), re.compile("^(Pause)?$")])
+        expect(figures).to_have_text(
+            [re.compile(way), "10", "0", "0", re.compile(r"\d+ s ago"), re.compile("^(Pause)?$")]
+        )
     page.locator("#latest").get_by_role("link", name="order 9").first.click()
     expect(page.locator(".verdict")).to_contain_text("Nothing of it is held up")
     assert all(url.startswith(pair.sender.url) for url in requested)
@@ -86,7 +88,9 @@ def test_journey_names_a_discarded_event_and_a_failing_job(page, pair):
     page.open(pair.sender, "?subject=lost")
     expect(page.locator(".verdict .bad")).to_contain_text("discarded in receiver by demo, so it was never applied")
     search(page, "unheard")
-    expect(page.locator(".verdict .bad")).to_have_text(re.compile("retrying in the jobs of receiver.*the shop answered"))
+    expect(page.locator(".verdict .bad")).to_have_text(
+        re.compile("retrying in the jobs of receiver.*the shop answered")
+    )
 
 
 def test_job_that_hangs_or_keeps_failing_is_trouble_here_and_on_the_peer(page, pair):
@@ -98,7 +102,7 @@ def test_job_that_hangs_or_keeps_failing_is_trouble_here_and_on_the_peer(page, p
     pair.add_job("running", error="TimeoutError: after 15 s")
     for replica in (pair.sender, pair.receiver):
         page.open(replica)
-        expect(verdict(page)).to_have_text(re.compile(f"▲ 1 unknown.v1 job failing in receiver{SINCE}.*after # s"))
+        expect(verdict(page)).to_have_text(re.compile(f"▲ 1 unknown.v1 job failing in receiver{SINCE}.*after 15 s"))
 
 
 def test_forgetting_the_token_leaves_nothing(page, pair):

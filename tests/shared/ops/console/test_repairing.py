@@ -121,6 +121,12 @@ def test_refresh_never_moves_the_button_under_the_pointer_nor_puts_another_there
     page.mouse.move(0, 0)
     expect(cards(page)).to_have_count(2)
 
+    cards(page).last.hover()
+    page.evaluate("scrollTo(0, 0)")
+    search(page, "nothing")
+    expect(page.locator("#journey")).to_contain_text("Nothing about")
+    assert page.evaluate("scrollY") == 0
+
 
 def test_pause_is_in_the_verdict_and_the_journey_until_it_is_resumed(page, pair):
     pair.close_receiver()
