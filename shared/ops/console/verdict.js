@@ -17,14 +17,13 @@ const inBox = (place, box) => place.types.filter((each) => each.box === box);
 export const work = ({ box, type }, number) => count(number, `${type} ${box === "jobs" ? "job" : "event"}`);
 
 function outage({ service, peer, error }) {
-  const text = {
-    "silent": `${service} is not answering`,
-    "peer-silent": `${service} is not answering`,
-    "peer-refused": `${service} refuses this token`,
-    "database-unavailable": `The database of ${service} is unavailable`,
-  }[error?.slug];
-  if (text) return trouble(error.slug === "peer-refused" ? "unknown" : "bad", `outage ${service}`, text, null, peer !== service && peer);
-  return trouble("unknown", `outage ${service}`, `Cannot tell the state of ${service}`, null, error?.message ?? "It is slow to answer.");
+  const [level, text, detail] = {
+    "silent": ["bad", `${service} is not answering`],
+    "peer-silent": ["bad", `${service} is not answering`, peer !== service && `At ${peer}`],
+    "peer-refused": ["unknown", `${service} refuses this token`],
+    "database-unavailable": ["bad", `The database of ${service} is unavailable`, "It is down, busy or not migrated."],
+  }[error?.slug] ?? ["unknown", `Cannot tell the state of ${service}`, error?.message ?? "It is slow to answer."];
+  return trouble(level, `outage ${service}`, text, null, detail);
 }
 
 function brokerTroubles(places) {

@@ -1,6 +1,3 @@
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 from tests.support import problem, web_server
 
 
@@ -11,23 +8,13 @@ def test_token_goes_to_the_listed_peers_and_nowhere_else(deployment):
         strangers.append(headers)
         return 200, b"{}"
 
-    class Peer(BaseHTTPRequestHandler):
-        def do_GET(self):
-            tokens.append(self.headers["Authorization"])
-            status, body = {"good": (200, b'{"a":1}'), "moved": (307, b"{}"), "strict": (401, b"{}")}.get(
-                self.path.split("/")[1], (200, b"<html>")
-            )
-            self.send_response(status)
-            self.send_header("Location", elsewhere)
-            self.end_headers()
-            self.wfile.write(body)
+    def peer(headers, _):
+        tokens.append(headers["Authorization"])
+        answers = {"good": (200, b'{"a":1}'), "moved": (307, b"{}"), "strict": (401, b"{}")}
+        return *answers.get(headers[":path"].split("/")[1], (200, b"<html>")), ("Location", elsewhere)
 
-        def log_message(self, *_):
-            pass
-
-    with web_server(stranger) as elsewhere, ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        peers = {name: f"http://127.0.0.1:{server.server_port}/{name}" for name in ("good", "moved", "strict", "page")}
+    with web_server(stranger) as elsewhere, web_server(peer) as url:
+        peers = {name: f"{url}/{name}" for name in ("good", "moved", "strict", "page")}
         deployment.environment["HTTP_PROXY"] = elsewhere
         [sender] = deployment.start("sender", console_peers=",".join(peers.values()))
 
@@ -41,6 +28,5 @@ def test_token_goes_to_the_listed_peers_and_nowhere_else(deployment):
         problem(ask(peers["good"], "peer/status"), 404)
         problem(ask(peers["good"], "%2e%2e/notebooks"), 404)
         problem(ask(peers["good"], headers={"Authorization": "Bearer wrong"}), 401)
-        server.shutdown()
     assert problem(ask(peers["good"]), 503)["type"] == "/problems/peer-silent"
     assert (tokens, strangers) == ([sender.http.headers["Authorization"]] * 4, [])
