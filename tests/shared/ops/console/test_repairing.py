@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.shared.lab import note
-from tests.shared.ops.console.using import FAILED_MESSAGES, WELL, button, cards, confirm, verdict
+from tests.shared.ops.console.using import FAILED_MESSAGES, WELL, button, cards, confirm, search, verdict
 
 pytestmark = pytest.mark.console
 
