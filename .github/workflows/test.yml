@@ -18,7 +18,7 @@ jobs:
         include:
           - servers: newest
             python: "3.15"
-          # CDC needs PostgreSQL 15. The drill old-servers shows what it does on 14.
+          # CDC needs PostgreSQL 15.
           - servers: oldest
             python: "3.11"
             args: -k 'not cdc'

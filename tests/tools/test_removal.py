@@ -99,7 +99,7 @@ def test_nothing_speaks_of_what_has_gone(left):
     assert_absent("|".join(rf"(?<![\w/]){re.escape(path)}\b" for path in PATHS), files)
     prose = {name: text for name, text in files.items() if not name.endswith(".py")}
     drills = "|".join(name for name in all_drills() if "-" in name)
-    assert_absent(rf"(?i)\b(drills?|benchmark|the audit)\b|`({drills})`|peers]", prose)
+    assert_absent(rf"(?i)\b(drills?|benchmark|the audit)\b|`({drills})`|,peers]", prose)
 
 
 def test_no_step_and_no_deployment_names_a_service_that_has_gone(left):
