@@ -87,11 +87,7 @@ def create_app(
     async def run(app: FastAPI) -> AsyncIterator[dict[str, object]]:
         loaded = settings.load(service)
         configure_telemetry(service, loaded)
-        handlers, jobs = (
-            inbox if loaded.consumer_enabled else None,
-            (worker or Worker()) if loaded.worker_enabled else None,
-        )
-        runtime = Runtime(service, loaded, handlers, jobs, around)
+        runtime = Runtime(service, loaded, inbox if loaded.consumer_enabled else None, worker or Worker(), around)
         capacity = Capacity(runtime.database, loaded.database_pool_size)
         async with wiring.opened(app, runtime.resources) as state, runtime.running():
             with capacity.watching_signals():

@@ -1,12 +1,13 @@
 """Where work comes from. Events and jobs take their session's origin, so it travels along a whole chain."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from shared.database.staging import AnySession, CannotStore
 from shared.ids import new_id
+from shared.values import is_uuid
 
 # Every event and job of a chain carries the origin, so it must stay small.
 MAX_ID_LENGTH = 255
@@ -82,8 +83,10 @@ def begin_call(session: AnySession, members: Sequence[Origin]) -> Origin:
 def inherited(session: AnySession, payload: object, subject: str | None) -> Origin:
     """The origin of a new event or job. In a list, it is that of the member whose subject the new one names."""
     if by_subject := session.info.get(_MEMBERS):
-        names: Iterable[object] = [subject, *payload.values()] if isinstance(payload, dict) else [subject]
-        if named := [each for name in names if isinstance(name, str) for each in by_subject.get(name, ())]:
+        # Any text but a UUID could equal some member's subject by chance.
+        fields = payload.values() if isinstance(payload, dict) else ()
+        names = [subject, *(each for each in fields if isinstance(each, str) and is_uuid(each))]
+        if named := [each for name in names if name for each in by_subject.get(name, ())]:
             return _shared_by(named)
     return origin(session)
 

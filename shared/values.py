@@ -29,10 +29,14 @@ def _in_utc(moment: datetime) -> datetime:
         raise ValueError("must lie in the years 1 to 9999") from None
 
 
+def is_uuid(text: str) -> bool:
+    return bool(_UUID.fullmatch(text))
+
+
 def spellings(subject: str) -> list[str]:
     """What a person who types this subject may mean: a UUID is the same in either case."""
     trimmed = subject.strip()
-    return [subject, trimmed.lower() if _UUID.fullmatch(trimmed) else trimmed]
+    return [subject, trimmed.lower() if is_uuid(trimmed) else trimmed]
 
 
 def now() -> datetime:

@@ -1,10 +1,12 @@
 """The executor of inbox messages: a message can be claimed when all before it in its lane have been applied."""
 
 import asyncio
+import time
 from collections.abc import Collection, Sequence
 from copy import copy
 from functools import partial
 from itertools import takewhile
+from math import inf
 from typing import NamedTuple
 
 import structlog
@@ -48,7 +50,9 @@ MAX_BACKOFF_SECONDS = 60
 # Each death takes a whole replica down, so a message is given fewer of those than attempts.
 MAX_DEATHS = 5
 # A message of a paused type is looked at again after this long, unless the type is resumed before.
-PARK_SECONDS = 3600
+PARK_SECONDS = 600
+# After a resume, replicas that have not heard of it yet can park more for about this long.
+UNPARK_SECONDS = 5
 
 
 class ClaimedMessage(NamedTuple):
@@ -117,8 +121,9 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         self._bytes_in_hand = 0
         self._moved: set[Lane] = set()
         self._swept_to: Lane | None = None
-        # The types that may have parked messages. An earlier process may have left some of any type.
-        self._parked = set(self.types.own)
+        # The types that may have parked messages, and when each was last known to be stopped. An earlier process may
+        # have left some of any type.
+        self._parked = dict.fromkeys(self.types.own, -inf)
 
     async def begin_subscription(self) -> None:
         await self._subscription.begin(self._database)
@@ -173,12 +178,11 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         await claims.wake(self._database, moved)
 
     async def _unpark_resumed(self) -> None:
-        self._parked |= self.types.stopped
-        if resumed := self._parked - self.types.stopped:
-            # A transaction of ours may still be parking some.
-            async with self._claiming:
-                if not await claims.unpark_some(self._database, resumed):
-                    self._parked -= resumed
+        now = time.monotonic()
+        self._parked |= dict.fromkeys(self.types.stopped, now)
+        resumed = self._parked.keys() - self.types.stopped
+        if resumed and not await claims.unpark_some(self._database, resumed):
+            self._parked = {name: at for name, at in self._parked.items() if now < at + UNPARK_SECONDS}
 
     async def _claim(self, limit: int, *, suspects: bool) -> bool:
         own_tokens = {claim.token for claim in self.in_hand}
@@ -219,7 +223,7 @@ class InboxDispatcher(Executor[ClaimedMessage]):
             return []
         first, handler = runnable[0], self._handler_of(runnable[0])
         if first.envelope.type in self.types.stopped:
-            self._parked.add(first.envelope.type)
+            self._parked[first.envelope.type] = time.monotonic()
             first.become("waiting", first.last_error, PARK_SECONDS)
             return []
         is_suspect = first.open_runs >= SUSPECT

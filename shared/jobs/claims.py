@@ -13,7 +13,7 @@ JOBS = Table(
     waiting="scheduled",
     lease_end="leased_until",
     reschedule="""
-        run_at = worker_now() + make_interval(secs => new.pause),
+        run_at = worker_now() + make_interval(secs => new.pause), per_value = '',
         retrying_since = coalesce(retrying_since, CASE WHEN new.state = 'retrying' THEN now() END)
     """,
     finish="""
@@ -25,7 +25,11 @@ JOBS = Table(
 # A checkpoint commits as a whole job does, with this in place of the record that it is done.
 CHECKPOINTS = JOBS._replace(
     finish="""
-        UPDATE worker_jobs SET progress = $3::jsonb, retrying_since = NULL WHERE id = ANY ($1) AND lease_token = $2
+        UPDATE worker_jobs SET progress = $3::jsonb,
+            -- A job that has got further is healthy, however many deaths it has seen.
+            open_runs = CASE WHEN progress = $3::jsonb THEN open_runs ELSE 1 END,
+            retrying_since = CASE WHEN progress = $3::jsonb THEN retrying_since END
+        WHERE id = ANY ($1) AND lease_token = $2
     """
 )
 

@@ -5,7 +5,6 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle
 from uuid import UUID
 
 import structlog
@@ -37,7 +36,8 @@ MAX_AHEAD = 16
 # After this many failures in a row, each further one keeps its place for a moment. Calls to a dead system fail so
 # quickly that a backlog of them would otherwise take the whole processor.
 FAILURES_BEFORE_REST, REST_SECONDS = 50, 0.2
-# Claims begin with each state in turn, so that neither new jobs nor a backlog of retries can starve the other.
+# Each claim begins with either state, so that neither new jobs nor a backlog of retries can starve the other.
+# It is by chance, since strict turns can fall into step with a limit.
 _ORDERS_OF_STATES = (("scheduled", "retrying"), ("retrying", "scheduled"))
 
 JobClaim = Claim[ClaimedJob]
@@ -53,13 +53,11 @@ class JobDispatcher(Executor[ClaimedJob]):
     trusted_seconds = 2 * PORTION_SECONDS
 
     def __init__(self, worker: Worker, url: str, database: Database, around: Around | None = None) -> None:
-        super().__init__(database, {name: each.version for name, each in worker.types.items()}, around)
+        super().__init__(database, worker.versions, around)
         self._types = worker.types
         self._work = {name: _work_type(each, url) for name, each in worker.types.items()}
-        self._limiters = {
-            name: Limiter(database, name, each.limits) for name, each in self._types.items() if each.limits
-        }
-        self._states = {name: cycle(_ORDERS_OF_STATES) for name in worker.types}
+        self._limiters = {name: Limiter(database, name, each) for name, each in worker.limits.items()}
+        self._dice = random.Random(0)
         self._failures_in_a_row = Counter[str]()
         # The types that had no room at the last look for abandoned jobs.
         self._passed_over: set[str] = set()
@@ -72,7 +70,7 @@ class JobDispatcher(Executor[ClaimedJob]):
             await self._claim_abandoned()
         # While jobs in hand wait for a place, the next claim waits until half of them have had one.
         wanted = {
-            name: Wanted(name, free, next(self._states[name]))
+            name: Wanted(name, free, self._dice.choice(_ORDERS_OF_STATES))
             for name, free in self._room().items()
             if 2 * free > self._types[name].concurrency * (self._ahead(name) - 1)
         }

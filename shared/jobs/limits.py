@@ -9,7 +9,7 @@ so a frozen replica holds up no other. A place is a job that is `running`, so a 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shared.database import Database, as_json
 from shared.jobs import claims
@@ -32,8 +32,8 @@ SELECT type FROM unnest(%(types)s::text[]) AS wanted (type), LATERAL (
 WHERE {NOT_STOPPED}
 """
 
-# Whoever adds a job need not know of `per`, so the worker fills in the value once the job is due. It works from both
-# ends, so that a job which is added before or after a flood does not wait until the flood has been labelled.
+# `jobs.add` labels a job that is due at once, if its process knows the type. The others are labelled here, once due.
+# It works from both ends, so that a job which falls due before or after a flood does not wait for the flood's labels.
 _UNLABELLED = f"""
 SELECT id FROM worker_jobs
 WHERE type = %(type)s AND per_value = '' AND state = wanted_state AND run_at <= worker_now() AND {WAITING}
@@ -55,9 +55,27 @@ UPDATE worker_jobs SET per_value = '' WHERE id = ANY (ARRAY (
         ORDER BY per_value LIMIT %(limit)s FOR UPDATE SKIP LOCKED) AS labelled))
 """
 
+# Where the limits stand for each of `per_values`, and whether it has anything to start.
+_STANDINGS = f"""
+running AS MATERIALIZED (
+    SELECT {{per_value_of_running}} AS per_value, count(*) FROM worker_jobs
+    WHERE state = 'running' AND type = %(type)s GROUP BY 1
+)
+SELECT per_values.per_value, token::text, coalesce(running.count, 0),
+    coalesce(extract(epoch FROM worker_now() - greatest(next_start_at, held_until))::float8, 'infinity'),
+    EXISTS (
+        SELECT FROM unnest(ARRAY['scheduled', 'retrying']) AS wanted_state, LATERAL (
+            SELECT FROM worker_jobs
+            WHERE type = %(type)s AND per_value = per_values.per_value AND state = wanted_state
+              AND run_at <= worker_now() AND {WAITING} ORDER BY run_at LIMIT 1) AS due)
+FROM per_values LEFT JOIN running USING (per_value)
+LEFT JOIN worker_limits AS known ON known.type = %(type)s AND known.per_value = per_values.per_value
+ORDER BY per_values.per_value
+"""
+# A type with no `per` field has one value, the empty one.
+_LOOK_AT_TYPE = "WITH per_values (per_value) AS (SELECT ''::text)," + _STANDINGS.format(per_value_of_running="''::text")
 # The walk jumps from one value to the next in the index, so the size of a value's backlog costs nothing.
-# For a type with no `per` field, it starts and ends at the empty value.
-_LOOK = f"""
+_LOOK_AT_VALUES = f"""
 WITH RECURSIVE walk (per_value, steps) AS (
     SELECT %(after)s::text COLLATE "C", 0
     UNION ALL
@@ -65,20 +83,8 @@ WITH RECURSIVE walk (per_value, steps) AS (
         SELECT per_value FROM worker_jobs WHERE type = %(type)s AND per_value > walk.per_value AND {WAITING}
         ORDER BY per_value LIMIT 1), steps + 1
     FROM walk WHERE per_value IS NOT NULL AND steps < %(steps)s
-), running AS MATERIALIZED (
-    SELECT CASE WHEN %(steps)s > 0 THEN per_value ELSE '' END AS per_value, count(*) FROM worker_jobs
-    WHERE state = 'running' AND type = %(type)s GROUP BY 1
-)
-SELECT walk.per_value, token::text, coalesce(running.count, 0),
-    coalesce(extract(epoch FROM worker_now() - next_start_at)::float8, 'infinity'),
-    EXISTS (
-        SELECT FROM unnest(ARRAY['scheduled', 'retrying']) AS wanted_state, LATERAL (
-            SELECT FROM worker_jobs
-            WHERE type = %(type)s AND per_value = walk.per_value AND state = wanted_state
-              AND run_at <= worker_now() AND {WAITING} ORDER BY run_at LIMIT 1) AS due)
-FROM walk LEFT JOIN running USING (per_value)
-LEFT JOIN worker_limits AS known ON known.type = %(type)s AND known.per_value = walk.per_value
-WHERE walk.per_value IS NOT NULL AND steps >= least(%(steps)s, 1) ORDER BY walk.per_value
+), per_values AS (SELECT per_value FROM walk WHERE steps > 0 AND per_value IS NOT NULL),
+{_STANDINGS.format(per_value_of_running="per_value")}
 """
 
 # The rows are written in one order, so that two replicas can never wait on each other.
@@ -88,7 +94,7 @@ WITH due AS MATERIALIZED ({DUE}), booked AS (
     SELECT type, per_value, worker_now() + make_interval(secs => count(*) * %(gap)s - %(slack)s)
     FROM due GROUP BY type, per_value ORDER BY per_value
     ON CONFLICT (type, per_value) DO UPDATE SET token = excluded.token, written_at = excluded.written_at,
-        -- The new starts count from the time that was booked, unless that has passed by more than the slack.
+        -- This comes to: the later of the booked time and (now - slack), plus one gap for each new start.
         next_start_at = excluded.next_start_at
             + greatest(known.next_start_at - worker_now() + make_interval(secs => %(slack)s), '0')
     WHERE known.token::text = %(tokens)s::jsonb ->> known.per_value
@@ -96,12 +102,18 @@ WITH due AS MATERIALIZED ({DUE}), booked AS (
 ), chosen AS (SELECT id FROM due JOIN booked USING (per_value))
 """
 
-_BOOK = """
+_BOOK_ONE = """
 INSERT INTO worker_limits AS known (type, per_value, next_start_at)
-VALUES (%(type)s, %(per_value)s, worker_now() + make_interval(secs => %(after)s + %(gap)s))
+VALUES (%(type)s, %(per_value)s, worker_now() + make_interval(secs => %(gap)s))
 ON CONFLICT (type, per_value) DO UPDATE SET token = excluded.token, written_at = excluded.written_at,
-    next_start_at = greatest(known.next_start_at + make_interval(secs => %(gap)s), excluded.next_start_at)
-RETURNING extract(epoch FROM next_start_at - worker_now())::float8 - %(gap)s
+    next_start_at = greatest(known.next_start_at, worker_now()) + make_interval(secs => %(gap)s)
+RETURNING extract(epoch FROM next_start_at - worker_now() + greatest(held_until - worker_now(), '0'))::float8 - %(gap)s
+"""
+_HOLD = """
+INSERT INTO worker_limits AS known (type, per_value, next_start_at, held_until)
+VALUES (%(type)s, %(per_value)s, worker_now(), worker_now() + make_interval(secs => %(seconds)s))
+ON CONFLICT (type, per_value) DO UPDATE SET token = excluded.token, written_at = excluded.written_at,
+    held_until = greatest(known.held_until, excluded.held_until)
 """
 
 # Rows that limit nothing any more, and those that were written while the database's clock was ahead.
@@ -109,7 +121,7 @@ _FORGET = """
 DELETE FROM worker_limits WHERE ctid = ANY (ARRAY (
     SELECT ctid FROM worker_limits
     WHERE written_at > worker_now() + '1 minute' OR (
-        next_start_at < worker_now() - interval '1 minute'
+        greatest(next_start_at, held_until) < worker_now() - interval '1 minute'
         AND (type, per_value) NOT IN (SELECT type, per_value FROM worker_jobs WHERE state = 'running'))
     FOR UPDATE SKIP LOCKED))
 """
@@ -122,6 +134,10 @@ class Limits:
     # The field's name, and the name that it has in a stored payload.
     per: str | None = None
     per_alias: str | None = None
+
+    def key_in(self, payload: Any) -> str | None:
+        """A payload is stored by its aliases, unless it could not be read back from them."""
+        return self.per_alias if self.per_alias in payload else self.per
 
 
 class _Standing(NamedTuple):
@@ -141,17 +157,19 @@ class Limiter:
     def __init__(self, database: Database, job_type: str, limits: Limits) -> None:
         self._database, self._type, self._limits = database, job_type, limits
         self._gap = 1 / limits.max_per_second if limits.max_per_second else 0.0
-        self._last_served = ""
+        self._go_on_after = ""
 
     async def claim(self, wanted: Wanted) -> tuple[list[Claim[ClaimedJob]], float]:
         """Returns the claims, and the seconds after which another look may find more."""
         has_labelled = await self._label()
         standings, is_whole = await self._look()
         ready = [each for each in standings if each.has_due_jobs and self._allowance(each) > 0][: wanted.room]
+        if standings:
+            self._go_on_after = (ready or standings)[-1].per_value
         if not ready:
             waits = [-each.seconds_free for each in standings if each.has_due_jobs and each.seconds_free < 0]
             return [], 0 if has_labelled else min([*waits, inf if is_whole else AFTER_LOSING_SECONDS])
-        self._last_served, share = ready[-1].per_value, wanted.room // len(ready)
+        share = wanted.room // len(ready)
         rows = [
             wanted._replace(per_value=each.per_value, room=int(min(share, self._allowance(each)))) for each in ready
         ]
@@ -163,15 +181,12 @@ class Limiter:
 
     async def book_start(self, job: ClaimedJob) -> float:
         """For a job that was taken over from a dead process. Returns the seconds until it may start."""
-        return await self._book(job, after=0.0, gap=self._gap)
+        per_value = job.per_value if self._limits.per else ""
+        [(wait,)] = await self._database.query(_BOOK_ONE, type=self._type, per_value=per_value, gap=self._gap)
+        return float(wait)
 
     async def hold(self, job: ClaimedJob, seconds: float) -> None:
-        await self._book(job, after=seconds, gap=0.0)
-
-    async def _book(self, job: ClaimedJob, after: float, gap: float) -> float:
-        per_value = job.per_value if self._limits.per else ""
-        [(wait,)] = await self._database.query(_BOOK, type=self._type, per_value=per_value, after=after, gap=gap)
-        return float(wait)
+        await self._database.query(_HOLD, type=self._type, per_value=job.per_value, seconds=seconds)
 
     def _allowance(self, standing: _Standing) -> float:
         """How many may start now."""
@@ -189,16 +204,17 @@ class Limiter:
     async def _look(self) -> tuple[list[_Standing], bool]:
         """Those after the value that was last served come first. Also returns whether these are all."""
         if not self._limits.per:
-            return await self._read("", steps=0), True
-        after, found = self._last_served, await self._read(self._last_served, VALUES_PER_LOOK)
-        if len(found) < VALUES_PER_LOOK and after:
-            found += [each for each in await self._read("", VALUES_PER_LOOK - len(found)) if each.per_value <= after]
-        self._last_served = found[-1].per_value if found else ""
+            return await self._read(_LOOK_AT_TYPE), True
+        after = self._go_on_after
+        found = await self._read(_LOOK_AT_VALUES, after=after, steps=VALUES_PER_LOOK)
+        if after and (steps := VALUES_PER_LOOK - len(found)):
+            found += [
+                each for each in await self._read(_LOOK_AT_VALUES, after="", steps=steps) if each.per_value <= after
+            ]
         return found, len(found) < VALUES_PER_LOOK
 
-    async def _read(self, after: str, steps: int) -> list[_Standing]:
-        rows = await self._database.query(_LOOK, type=self._type, after=after, steps=steps)
-        return [_Standing._make(row) for row in rows]
+    async def _read(self, statement: str, **parameters: object) -> list[_Standing]:
+        return [_Standing._make(row) for row in await self._database.query(statement, type=self._type, **parameters)]
 
 
 async def with_due_jobs(database: Database, types: Collection[str]) -> list[str]:

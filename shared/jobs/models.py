@@ -49,7 +49,7 @@ class StoredJob(SQLModel, table=True):
     subject: str | None = column(BYTEWISE_TEXT, nullable=True)
     # What its last checkpoint has saved.
     progress: Any = column(JSONB, nullable=True)
-    # If its type has limits `per` some field: a hash of that field's value, from when the job is due. See limits.py.
+    # If its type has limits `per` some field: a hash of that field's value, while the job is due. See limits.py.
     per_value: str = column(BYTEWISE_TEXT, default_sql="''")
     state: str = column(Text, default_sql="'scheduled'")
     # When it is next due: its own time, or the end of a back-off.
@@ -80,6 +80,8 @@ class JobLimit(SQLModel, table=True):
     type: str = column(BYTEWISE_TEXT, primary_key=True)
     per_value: str = column(BYTEWISE_TEXT, primary_key=True)
     next_start_at: datetime = moment()
+    # From `RetryLater(hold_type=True)`.
+    held_until: datetime | None = moment(nullable=True)
     # New with every write, so that a claim can tell that another has come in between.
     token: UUID = column(Uuid, default_sql="gen_random_uuid()")
     written_at: datetime = moment(default_sql="worker_now()")

@@ -71,5 +71,6 @@ async def checkpoint(session: AsyncSession, progress: object) -> None:
         raise CannotStore(f"a job's progress must be JSON, which a {type(progress).__name__} is not") from None
     if len(text) > MAX_PROGRESS_LENGTH:
         raise CannotStore(f"a job's progress must fit in {MAX_PROGRESS_LENGTH} characters of JSON")
-    await session.info[Call].commit_so_far(CHECKPOINTS, saved := from_json(text))
+    saved = from_json(text)
+    await session.info[Call].commit_so_far(CHECKPOINTS, saved, has_advanced=saved != current(session).progress)
     running.runs = {member: replace(run, progress=saved) for member, run in running.runs.items()}

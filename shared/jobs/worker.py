@@ -34,10 +34,6 @@ class JobType:
     # The longest list, for a function that takes one.
     size: int | None = None
 
-    @property
-    def version(self) -> str:
-        return version_of(self.contract) if self.contract else str(self.schedule)
-
 
 class Worker:
     """A service's jobs. One may run more than once, and its database effects commit once, with its completion.
@@ -48,6 +44,17 @@ class Worker:
 
     def __init__(self) -> None:
         self.types: dict[str, JobType] = {}
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {
+            name: version_of(each.contract) if each.contract else str(each.schedule)
+            for name, each in self.types.items()
+        }
+
+    @property
+    def limits(self) -> dict[str, Limits]:
+        return {name: each.limits for name, each in self.types.items() if each.limits}
 
     def on(
         self,

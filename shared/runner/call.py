@@ -107,6 +107,7 @@ class Call:
     ) -> None:
         self.type: str = claim.content.type
         self.attempt = claim.attempts + 1
+        self._claim = claim
         self.session = AsyncSession(
             database.engine,
             sync_session_class=CallSession,
@@ -194,13 +195,15 @@ class Call:
         await self.session.flush()
         await self._entered.aclose()
 
-    async def commit_so_far(self, table: Table, details: object) -> None:
+    async def commit_so_far(self, table: Table, details: object, *, has_advanced: bool) -> None:
         """A checkpoint. What `around` has set ends with the transaction, so it is left and entered again."""
         self._checkpoint = self._record._replace(table=table, details=details)
         try:
             await self._leave_around()
             await self.session.run_sync(self._commit)
             self._spent, self._was_blocked, self.contention = 0.0, False, None
+            if has_advanced:
+                self._claim.open_runs, self._claim.setbacks = 1, 0
             if self.type in self._types.stopped:
                 raise Paused("its type was paused")
             await self._enter_around()

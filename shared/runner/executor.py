@@ -156,7 +156,10 @@ class Executor(ABC, Generic[T]):
         async def see_through() -> None:
             try:
                 if after > 0:
+                    # It may be a long wait, in which other work of its type needs the place.
+                    work.calls -= 1
                     await asyncio.sleep(after)
+                    work.calls += 1
                 await self._work_off(work, claimed)
             finally:
                 work.calls -= 1
@@ -171,7 +174,8 @@ class Executor(ABC, Generic[T]):
 
     @property
     def has_suspect(self) -> bool:
-        return self._suspect is not None
+        """A job that has since got further, as its checkpoint shows, is one no longer."""
+        return self._suspect is not None and self._suspect.is_suspect
 
     def _let_go(self, claimed: Sequence[Claim[T]]) -> None:
         for claim in claimed:

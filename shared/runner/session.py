@@ -76,7 +76,14 @@ class CallSession(ServiceSession):
         super().commit()
 
     def start_afresh(self) -> None:
-        """After a checkpoint. Its next statement begins another transaction, perhaps on another connection."""
+        """After a checkpoint. Its next statement begins another transaction, at the same isolation level."""
+        assert self.guard
+        engine, level = (
+            self.guard.connection.engine,
+            self.guard.connection.get_execution_options().get("isolation_level"),
+        )
+        if level != engine.get_execution_options().get("isolation_level"):
+            self.bind = engine.execution_options(isolation_level=level)
         self.guard, self._savepoint, self._is_in_block = None, None, False
 
     def _release_savepoint(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from pydantic import ValidationError
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from shared.events import payloads
@@ -55,4 +56,6 @@ def read_payload(contract: type[M], name: str, data: object) -> M:
     try:
         return payloads.read(contract, data)
     except BaseException as error:
-        raise BreaksContract(f"the data breaks the contract of {name}: {describe(error)}") from error
+        # pydantic's own error quotes the payload, which is not for an error tracker.
+        cause = None if isinstance(error, ValidationError) else error
+        raise BreaksContract(f"the data breaks the contract of {name}: {describe(error)}") from cause

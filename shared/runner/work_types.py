@@ -3,6 +3,7 @@
 Every executor reports the types that it handles. So each knows what is paused, and what another release handles.
 """
 
+import asyncio
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
@@ -17,15 +18,17 @@ from sqlmodel.ext.asyncio.session import AsyncSession
 from shared.columns import BYTEWISE_TEXT, column, moment
 from shared.database import Database, as_json, execute
 from shared.refusals import NotFound
+from shared.runner.waiting import wait_for
 
 Kind = Literal["inbox", "jobs"]
 
-# A type counts as handled until other replicas have reported for this long without it. So its only one can restart.
+# A type counts as handled until other replicas have reported for this long without it.
+# That leaves time for a restart, if only one replica has it.
 LIVE_SECONDS = 60
 # A row is written again after this long, however often replicas report.
 WRITE_SECONDS = 10
 
-# Every executor also reports the empty type, even if it has no other. That row says when any replica last reported.
+# Every executor also reports the type '', even if it has no other. That row, `anyone`, says when any replica last did.
 # If none has for a while, as in an outage, the types that were live before it get their time anew.
 _REPORT = """
 WITH wanted AS (
@@ -60,6 +63,7 @@ UPDATE work_types SET paused_at = coalesce(paused_at, now()), paused_by = coales
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """
 _RESUME = """
+WITH of_per_values AS (UPDATE worker_limits SET held_until = NULL WHERE type = %(type)s AND held_until IS NOT NULL)
 UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = NULL
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """
@@ -113,6 +117,12 @@ class KnownTypes:
         await self._database.query(
             _REPORT, kind=self._kind, versions=self._versions, live=LIVE_SECONDS, write=WRITE_SECONDS
         )
+
+    async def keep_reporting(self, stop: asyncio.Event) -> None:
+        """For a process with no executor of this kind."""
+        while not stop.is_set():
+            await self.report()
+            await wait_for(stop, WRITE_SECONDS)
 
     async def read(self, session: AsyncSession | None = None) -> None:
         """Given a session, it takes no second connection."""

@@ -23,6 +23,7 @@ from shared.resources import RESOURCES
 from shared.runner.call import Around
 from shared.runner.executor import Executor
 from shared.runner.waiting import wait_for
+from shared.runner.work_types import KnownTypes
 from shared.runtime import retention, shutdown
 from shared.runtime.supervisor import supervise
 from shared.settings import RelaySettings, Settings
@@ -50,7 +51,7 @@ def configure_telemetry(service: Service, settings: RelaySettings) -> None:
 class Runtime:
     """A process's connections and background loops. Each loop outlives any outage, and none can starve another.
 
-    With no `inbox` nothing is consumed, and with no `worker` no job is run.
+    With no `inbox` nothing is consumed, and with no `worker`, or `WORKER_ENABLED=false`, no job is run.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Runtime:
         self._consumer: Consumer | None = None
         self._databases = [self.database, self.background, self.probes]
         self._wakers: list[Callable[[], None]] = []
-        self._executors: list[Executor[Any]] = []
+        self._types: list[KnownTypes] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._loops: dict[str, Loop] = {
             "retention": partial(retention.run, self.background, settings.retention_seconds)
@@ -92,11 +93,8 @@ class Runtime:
             self._loops["change stream"] = self.change_stream.run
         if inbox and service.subscribes_to and isinstance(settings, Settings):
             self._add_consumer(inbox, settings, around)
-        # Even with no types, as it clears away the tick of a schedule that has been removed.
-        if worker:
-            dispatcher = JobDispatcher(worker, url, self.background, around)
-            self._add_executor("worker", dispatcher)
-            session_info[job_writer.ON_COMMIT] = dispatcher.changed.set
+        if worker and isinstance(settings, Settings):
+            session_info |= self._add_worker(worker, settings, around)
         for database in self._databases:
             database.session_info = session_info
 
@@ -107,8 +105,20 @@ class Runtime:
         self._consumer = Consumer(self.service, settings, dispatcher)
         self._loops["consumer"] = self._consumer.run
 
+    def _add_worker(self, worker: Worker, settings: Settings, around: Around | None) -> dict[str, object]:
+        """Returns what `jobs.add` needs in a session's info."""
+        if not settings.worker_enabled:
+            # It may add jobs that older workers cannot read, so they must know of its release.
+            self._types.append(types := KnownTypes(self.background, "jobs", worker.versions))
+            self._loops["job types"] = types.keep_reporting
+            return {job_writer.LIMITS: worker.limits}
+        # Even with no types, as it clears away the tick of a schedule that has been removed.
+        dispatcher = JobDispatcher(worker, settings.database_url.get_secret_value(), self.background, around)
+        self._add_executor("worker", dispatcher)
+        return {job_writer.LIMITS: worker.limits, job_writer.ON_COMMIT: dispatcher.changed.set}
+
     def _add_executor(self, name: str, executor: Executor[Any]) -> None:
-        self._executors.append(executor)
+        self._types.append(executor.types)
         self._loops[name] = executor.run
         self._databases += executor.call_databases
         self._wakers.append(executor.changed.set)
@@ -130,9 +140,9 @@ class Runtime:
         """So that, once this replica answers, older ones leave it what only it handles. Each loop tries again."""
         with suppress(Exception):
             async with asyncio.timeout(REPORT_WAIT_SECONDS):
-                for executor in self._executors:
+                for types in self._types:
                     await schema.check(self.service, self.background)
-                    await executor.types.report()
+                    await types.report()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

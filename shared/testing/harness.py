@@ -21,6 +21,7 @@ from shared.inbox.dispatcher import InboxDispatcher
 from shared.inbox.messages import Message
 from shared.jobs import Worker
 from shared.jobs.dispatcher import JobDispatcher
+from shared.jobs.writer import LIMITS
 from shared.resources import RESOURCES
 from shared.runner.call import Around
 from shared.runner.executor import Executor
@@ -35,8 +36,8 @@ T = TypeVar("T")
 _HELD_TRIES = 20
 _MAX_ROUNDS = 1000
 _NEXT_DUE = """
-SELECT extract(epoch FROM min(greatest(run_at, next_start_at, held_until)) - now())::float8
-FROM worker_jobs JOIN work_types USING (type) LEFT JOIN worker_limits USING (type, per_value)
+SELECT extract(epoch FROM min(greatest(run_at, next_start_at, limits.held_until, types.held_until)) - now())::float8
+FROM worker_jobs JOIN work_types AS types USING (type) LEFT JOIN worker_limits AS limits USING (type, per_value)
 WHERE state IN ('scheduled', 'retrying') AND type = ANY (%s) AND kind = 'jobs' AND paused_at IS NULL
 """
 _SET_CLOCK = """
@@ -116,7 +117,7 @@ class Harness:
         self._jobs = JobDispatcher(worker, url, self.database, wiring.around)
         self._runner, self._cleanup = asyncio.Runner(), AsyncExitStack()
         for database in (self.database, *self._handlers.call_databases, *self._jobs.call_databases):
-            database.session_info[RESOURCES] = resources
+            database.session_info |= {RESOURCES: resources, LIMITS: worker.limits}
             self._cleanup.push_async_callback(database.close)
         state = self._runner.run(self._cleanup.enter_async_context(wiring.opened(app, resources)))
         for executor in (self._handlers, self._jobs):

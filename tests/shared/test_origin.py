@@ -6,6 +6,7 @@ import pytest
 
 from shared import jobs, outbox
 from shared.events.envelope import Envelope
+from shared.ids import new_id
 from shared.inbox import Inbox
 from shared.jobs import Worker
 from shared.origin import MAX_BAGGAGE_LENGTH, Origin, encode_baggage, origin
@@ -72,21 +73,26 @@ def test_origin_passes_through_a_job_which_names_its_subject(harness):
 
 
 def test_in_a_list_each_new_event_has_its_members_origin_or_only_what_is_true_of_all(harness):
-    inbox = Inbox()
+    inbox, subjects = Inbox(), {"a": "a", "b": str(new_id()), "c": "c"}
 
     @inbox.on_batch(BatchedNote)
     async def reply(session, batch):
         outbox.add(session, Counter("a"), Receipt(name="by its aggregate"))
-        outbox.add(session, Counter("by a field"), Receipt(name="b"))
-        outbox.add(session, Counter("given"), Receipt(name="b"), origin=batch[0].origin)
-        outbox.add(session, Counter("b"), Receipt(name="a"))
-        outbox.add(session, Counter("neither"), Receipt(name=""))
+        outbox.add(session, Counter("by a field"), Receipt(name=subjects["b"]))
+        outbox.add(session, Counter("given"), Receipt(name=subjects["b"]), origin=batch[0].origin)
+        outbox.add(session, Counter("c"), Receipt(name=subjects["b"]))
+        outbox.add(session, Counter("by chance"), Receipt(name="a"))
 
     service = harness("receiver", inbox)
-    service.deliver(*(note(name, kind=BatchedNote, authid=name, correlationid="c", baggage="t=1") for name in "ab"))
+    service.deliver(
+        *(
+            note(name, kind=BatchedNote, subject=subject, authid=name, correlationid="c", baggage="t=1")
+            for name, subject in subjects.items()
+        )
+    )
     common = {"correlation_id": "c", "baggage": {"t": "1"}}
     a, b = (common | {"actor": name, "causation_id": name} for name in "ab")
-    assert carried(service) == {"a": a, "by a field": b, "given": a, "b": common, "neither": common}
+    assert carried(service) == {"a": a, "by a field": b, "given": a, "c": common, "by chance": common}
 
 
 def test_list_never_mixes_baggage(harness):

@@ -23,6 +23,7 @@ def upgrade() -> None:
             type text COLLATE "C",
             per_value text COLLATE "C",
             next_start_at timestamptz NOT NULL,
+            held_until timestamptz,
             token uuid NOT NULL DEFAULT gen_random_uuid(),
             written_at timestamptz NOT NULL DEFAULT worker_now(),
             PRIMARY KEY (type, per_value)

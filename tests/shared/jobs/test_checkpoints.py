@@ -44,6 +44,34 @@ def test_checkpoint_commits_frees_locks_and_is_where_the_next_attempt_begins(har
     assert (began_at, effects(service), service.job_states()) == ([None, {"step": 2}], list("1234"), ["done"])
 
 
+def test_isolation_level_outlasts_checkpoints(harness):
+    levels = []
+
+    async def look(session, _):
+        await session.connection(execution_options={"isolation_level": "SERIALIZABLE"})
+        for step in range(3):
+            levels.extend(await execute(session, "SHOW transaction_isolation"))
+            await jobs.checkpoint(session, step)
+
+    service = running(harness, look)
+    service.advance()
+    assert (levels, service.job_states()) == ([("serializable",)] * 3, ["done"])
+
+
+def test_job_that_gets_further_is_a_suspect_no_longer(harness):
+    seen = []
+
+    async def look(session, _):
+        for progress in (1, 2):
+            await jobs.checkpoint(session, progress)
+            seen.append((service._jobs.has_suspect, *service.sql("SELECT open_runs FROM worker_jobs")[0]))
+
+    service = running(harness, look)
+    service.sql("UPDATE worker_jobs SET state = 'running', leased_until = now(), open_runs = 2, progress = '1'")
+    service.advance()
+    assert seen == [(True, 3), (False, 1)]
+
+
 def test_each_checkpoint_starts_the_time_anew_and_a_time_out_says_where_it_was(harness):
     async def dawdle_then_hang(session, _):
         for step in range(6):

@@ -12,6 +12,7 @@ from shared.database import execute
 from shared.jobs import Job, RetryLater, Worker, limits
 from shared.jobs.claims import Wanted
 from shared.jobs.limits import SLACK_SECONDS, Limiter, Limits
+from shared.runner import work_types
 from shared.settings import SettingsError
 from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
 from tests.shared.lab.receiver.handlers import Chore
@@ -129,12 +130,50 @@ def test_hold_stops_the_type_or_the_one_tenant_until_then(harness, options, unhe
     assert service.job_states() == ["done"] * 3
 
 
-def test_new_job_does_not_wait_behind_a_backlog_of_retries(harness):
-    service, starts = mailer(harness, concurrency=1)
-    service.sql(_ADD_MANY, "old", "retrying", 60)
-    add(service, *mails("new"))
+def test_resume_ends_a_tenants_hold_which_meanwhile_takes_no_place_from_others(harness, monkeypatch):
+    def be_refused_once(_, starts):
+        if len(starts) == 1:
+            raise RetryLater(HOUR, hold_type=True)
+
+    async def take_over_and_serve_others(_):
+        monkeypatch.setattr("shared.runner.executor.DRAIN_SECONDS", 0)
+        await service._jobs.keep_up()
+        await asyncio.sleep(0)
+        assert await service._jobs.claim_due()
+        await asyncio.wait(service._jobs._tasks, return_when=asyncio.FIRST_COMPLETED)
+        await service._jobs._drain()
+
+    service, starts = mailer(harness, be_refused_once, concurrency=1, per="tenant")
+    add(service, *mails("a", "a"))
     service.advance()
-    assert [tenant for tenant, _ in starts].index("new") < 20
+    service.sql("UPDATE worker_jobs SET state = 'running', leased_until = now() WHERE state = 'scheduled'")
+    add(service, *mails("b"))
+    service.call(take_over_and_serve_others)
+    service.call(lambda _: work_types.resume(service.database, "jobs", Mail.type))
+    service.advance(MINUTE)
+    assert [tenant for tenant, _ in starts] == ["a", "b", "a"]
+
+
+def test_only_tenants_with_due_jobs_are_looked_at_and_adding_labels_them_as_the_worker_would(harness):
+    def fail(*_):
+        raise KeyError
+
+    service, _ = mailer(harness, fail, per="tenant")
+    add(service, *mails("a"))
+    add(service, *mails("later"), after=HOUR)
+    assert service.sql("SELECT per_value = md5('a') FROM worker_jobs WHERE per_value <> ''") == [(True,)]
+    service.advance()
+    assert service.sql("SELECT DISTINCT per_value FROM worker_jobs") == [("",)]
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 1}, {"max_per_second": 1 / 60}])
+def test_neither_new_jobs_nor_retries_wait_behind_a_backlog_of_the_other(harness, monkeypatch, options):
+    monkeypatch.setattr("shared.jobs.dispatcher.MAX_AHEAD", 1)
+    service, starts = mailer(harness, **options)
+    for state in ("retrying", "scheduled"):
+        service.sql(_ADD_MANY, state, state, 15)
+    service.advance(HOUR)
+    assert len({tenant for tenant, _ in starts[:15]}) == 2
 
 
 def test_type_without_limits_touches_no_row_of_limits(harness):

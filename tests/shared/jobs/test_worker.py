@@ -92,8 +92,9 @@ def test_outage_uses_no_attempt_and_sigterm_hands_back_what_does_not_finish(site
     assert site.sql("receiver", "SELECT name FROM effects") == [("nearly done",)]
 
 
-def test_process_with_its_worker_off_runs_no_job(site):
+def test_process_with_its_worker_off_runs_no_job_but_tells_the_workers_of_its_release(site):
     [receiver] = site.start("receiver", worker_enabled=False)
+    assert site.count("receiver", "work_types WHERE type = 'chore.v1' AND version <> ''") == 1
     assert "worker" not in receiver.logged("started")[0]["tasks"]
 
 

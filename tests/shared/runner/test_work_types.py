@@ -7,10 +7,11 @@ import pytest
 
 from shared.database import execute
 from shared.inbox import Inbox, RetryLater
+from shared.inbox.messages import Message
 from shared.jobs import Worker
 from shared.refusals import NotFound
 from shared.runner import work_types
-from shared.runner.work_types import LIVE_SECONDS
+from shared.runner.work_types import LIVE_SECONDS, WRITE_SECONDS
 from tests.shared.inbox.test_inbox import applied, story
 from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
 from tests.shared.lab import BatchedNote, Note, note
@@ -65,7 +66,7 @@ def let_time_pass(service, *, for_all):
     """As if the other release, or every replica, had not reported for longer than it counts as live."""
     service.sql(
         "UPDATE work_types SET seen_at = seen_at - %s, changed_at = changed_at - %s WHERE %s OR type <> ''",
-        *[timedelta(seconds=LIVE_SECONDS + 1)] * 2,
+        *[timedelta(seconds=LIVE_SECONDS + WRITE_SECONDS + 1)] * 2,
         for_all,
     )
 
@@ -83,6 +84,19 @@ def test_paused_events_wait_with_what_follows_them_and_are_applied_in_order(harn
     replica(handling(Note, BatchedNote)).deliver()
     assert [name for name in applied(service) if len(name) == 1] == list("abcd")
     assert service.sql("SELECT DISTINCT state, attempts FROM inbox_messages") == [("processed", 0)]
+
+
+def test_event_that_a_slower_replica_parks_after_a_resume_is_woken_too(harness, replica):
+    slower, quicker = harness("receiver"), replica(handling(Note))
+    pause(slower, "inbox", Note)
+    for service in (slower, quicker):
+        service.deliver()
+    resume(quicker, "inbox", Note)
+    quicker.deliver()
+    slower.call(lambda _: slower._handlers.store([Message.parse(note("a"))]))
+    assert slower.inbox_states() == ["waiting"]
+    quicker.deliver()
+    assert applied(quicker) == ["a"]
 
 
 def test_events_in_hand_do_not_start_after_a_pause(harness):
