@@ -131,6 +131,11 @@ class Runtime:
         for wake in self._wakers:
             wake()
 
+    async def read_types(self) -> None:
+        """After a pause, so that it holds in this process at once."""
+        for types in self._types:
+            await types.read()
+
     async def _run_checked(self, loop: Loop, stop: asyncio.Event) -> None:
         """So a consumer takes nothing that it could not store, and a relay never sends another service's rows."""
         await schema.check(self.service, self.background)
