@@ -89,9 +89,8 @@ def test_jobs_of_a_dead_replica_keep_its_places_and_start_again_at_the_rate(harn
 
 def test_tenant_behind_a_flood_starts_with_the_first_claim(harness):
     service, starts = mailer(harness, max_per_second=1 / 3600, per="tenant")
-    add(service, *mails("before"))
-    service.sql(_ADD_MANY, "flood", "scheduled", 5 * limits.LABELS_PER_STEP)
-    add(service, *mails("after"))
+    for tenant, count in (("before", 1), ("flood", 5 * limits.LABELS_PER_STEP), ("after", 1)):
+        service.sql(_ADD_MANY, tenant, "scheduled", count)
     service.call(lambda _: service._jobs.claim_due())
     service.call(lambda _: service._jobs.finish_calls())
     assert sorted(tenant for tenant, _ in starts) == ["after", "before", "flood"]

@@ -150,8 +150,9 @@ def test_old_release_leaves_to_the_new_one_what_only_that_handles(harness, repli
     old = harness("receiver", handling(Note))
     old.deliver()
     new = replica(handling(Note, new_kind))
-    old.deliver(*story("a"), *story("b", start=2, type=new_kind.type), *story("c", start=3))
-    assert old.inbox_states() == ["processed", "waiting", "waiting"]
+    # It arrives before the old release's next regular reading of the types.
+    old.deliver(*story("a", type=new_kind.type), *story("b", "c", start=2))
+    assert old.inbox_states() == ["waiting"] * 3
     new.deliver()
     assert applied(old) == list("abc")
 
