@@ -16,6 +16,8 @@ _MODULES = (
     "overload",
     "jobs",
     "joining",
+    "releases",
+    "strain",
     "cdc",
     "topologies",
     "chaos",

@@ -32,6 +32,8 @@ class Load:
         scarce_units: int = SCARCE_UNITS,
     ) -> None:
         self.retries = 0
+        # The retries that followed a 503, and not a lost connection.
+        self.refusals = 0
         self._scene, self._orders, self._warehouses = scene, orders, warehouses
         self._interval = CLIENTS / per_second
         self._stop = threading.Event()
@@ -84,6 +86,7 @@ class Load:
                     return response
                 if response.status_code != 503:
                     raise DrillFailed(f"POST {path} answered {response.status_code}: {response.text}")
+                self.refusals += 1
             except httpx.TransportError:
                 pass
             self.retries += 1
