@@ -22,6 +22,8 @@ _AT_WORK_LOCK = 0x6D69_6772
 START_OF_TRANSACTION = f"""
     SET LOCAL lock_timeout = {round(LOCK_WAIT_SECONDS * 1000)};
     SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s';
+    -- So that the statement of a `migrate` that was killed ends too. Other systems may refuse this setting.
+    SELECT set_config('client_connection_check_interval', '500ms', true) WHERE version() ~ 'linux';
     SELECT pg_advisory_xact_lock({_AT_WORK_LOCK})
 """
 

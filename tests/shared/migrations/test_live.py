@@ -21,6 +21,7 @@ from shared.testing.waiting import until
 from tests.shared.lab import SENDER
 
 WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE %s"
+ASLEEP = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
 INDEXES = "SELECT indexrelid::regclass::text, indisvalid FROM pg_index WHERE indrelid = 'things'::regclass"
 INDEXED = """
     op.add_column("things", sa.Column("colour", sa.Text))
@@ -120,11 +121,21 @@ def test_slow_revision_is_stopped_only_if_it_is_in_a_querys_way(url, release, mo
     code = "op.execute('ALTER TABLE things ADD a text'); op.execute('SELECT pg_sleep({})')"
     with ThreadPoolExecutor() as pool:
         migration = pool.submit(schema.migrate, release(("0002", "0001", code.format(20))), url)
-        until("it to work", lambda: query(url, "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+        until("it to work", lambda: query(url, ASLEEP))
         assert sizes(url) == [1, 2, 3]
         with pytest.raises(HeldUpTraffic):
             migration.result()
     assert schema.migrate(release(("0002", "0001", code.format(1.5))), url) == "0002"
+
+
+def test_run_that_is_killed_leaves_no_statement_at_work_on_a_locked_table(url, release):
+    service = release(("0002", "0001", "op.execute('ALTER TABLE things ADD a text; SELECT pg_sleep(600)')"))
+    killed = multiprocessing.get_context("spawn").Process(target=schema.migrate, args=(service, url))
+    killed.start()
+    until("it to work", lambda: query(url, ASLEEP), seconds=60)
+    killed.kill()
+    killed.join()
+    assert sizes(url) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("build", ["is ended too", "goes on"])
