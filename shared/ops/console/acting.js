@@ -27,13 +27,14 @@ export async function act({ name, question, path, body = {}, peer, send = () => 
   };
   state.outcomes = [outcome, ...state.outcomes.filter((each, index) => each.name !== name && (each.working || index < KEPT_OUTCOMES - 1))];
   changed();
-  let answer;
+  let answer, isSent = false;
   try {
     const asked = await question?.();
     if (!isShown() || (asked && ($("dialog").open || !await confirmed(asked)))) return dismiss(outcome);
+    isSent = true;
     answer = await send();
   } catch (error) {
-    return tell({ bad: true, text: `${error.message}${error.refused ? "" : " It may still have taken effect."}` });
+    return tell({ bad: true, text: `${error.message}${error.refused || !isSent ? "" : " It may still have taken effect."}` });
   }
   renew();
   for (let pause = FIRST_LOOK_MS; isShown(); pause = Math.min(1.5 * pause, SLOWEST_LOOK_MS)) {
