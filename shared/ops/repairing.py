@@ -189,12 +189,14 @@ def _add_pause_routes(kind: Kind) -> None:
     async def pause(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> PauseState:
         """Within 2 s, and until it is resumed, no replica starts this type. Its work is kept, and uses no attempts."""
         await work_types.pause(runtime.database, kind, body.type, caller.subject)
+        await runtime.read_types()
         _repaired(runtime, caller, f"{kind} pause", type=body.type)
         return PauseState(type=body.type, paused=True)
 
     @router.post(f"/{kind}/resume", responses=problems.documented(404))
     async def resume(body: OneType, runtime: RuntimeDep, caller: CallerDep) -> PauseState:
         await work_types.resume(runtime.database, kind, body.type)
+        await runtime.read_types()
         _repaired(runtime, caller, f"{kind} resume", type=body.type)
         return PauseState(type=body.type, paused=False)
 
