@@ -7,8 +7,6 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
-    # In the order in which a consumer takes them, or a busy one would win every time.
-    op.execute("LOCK inbox_positions, inbox_messages")
     op.execute("""
         ALTER TABLE inbox_messages ADD open_runs integer NOT NULL DEFAULT 0, ADD waits_for bigint;
         ALTER TABLE inbox_positions ADD fingerprints text NOT NULL DEFAULT '';
