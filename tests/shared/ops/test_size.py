@@ -74,8 +74,8 @@ def test_polled_lists_read_at_most_twice_as_much_behind_ten_times_the_rows(harne
 
         # Enough of each unfinished state to tempt the planner into walking the index by age.
         add(ROWS // 40, "1 hour", "pending", "waiting", "scheduled")
-        add(ROWS // 40, "1 hour", "failed", "failed", "failed", error="Down")
-        add(ROWS // 40, "1 hour", "pending", "retrying", "retrying", error="Down")
+        add(ROWS // 40, "2 hours", "failed", "failed", "failed", error="Down")
+        add(ROWS // 40, "3 hours", "pending", "retrying", "retrying", error="Down")
         add(3, "1 hour", "discarded", "discarded", "discarded")
         add(3, "2 days", "published", "processed", "done", "rare.v1")
         event.listen(Engine, "before_cursor_execute", record)
@@ -84,6 +84,4 @@ def test_polled_lists_read_at_most_twice_as_much_behind_ten_times_the_rows(harne
         finally:
             event.remove(Engine, "before_cursor_execute", record)
     print({path: (small[path], large[path]) for path in _POLLED})
-    # The planner may change from reading each page of the matches once to reading a page for each match.
-    floor = 2 * ROWS // 40
-    assert not {path: (small[path], large[path]) for path in _POLLED if large[path] > 2 * max(small[path], floor)}
+    assert not {path: (small[path], large[path]) for path in _POLLED if large[path] > 2 * small[path]}
