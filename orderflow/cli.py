@@ -44,6 +44,7 @@ def migrate(service: ServiceArgument) -> None:
     from sqlalchemy.exc import DBAPIError
 
     from shared.migrations import schema
+    from shared.migrations.progress import CannotResume
     from shared.migrations.traffic import HeldUpTraffic
     from shared.refusals import Unavailable
     from shared.telemetry.errors import describe
@@ -62,6 +63,8 @@ def migrate(service: ServiceArgument) -> None:
         fail(f"the database at {service.env_prefix}DATABASE_URL was not migrated. {describe(error)}")
     except Unavailable as error:
         fail(error.detail)
+    except CannotResume as error:
+        fail(str(error))
     except CommandError as error:
         fail(f"the migrations of {service.name} do not form a history. {error}")
 

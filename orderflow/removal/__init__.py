@@ -45,7 +45,7 @@ def run() -> None:
     changed = {path: text for path, text in after.items() if text != before[path]}
 
     # These folders may also hold files of the user's own, which no commit has.
-    saved = Path(tempfile.mkdtemp(prefix="orderflow-example-"))
+    saved = Path(tempfile.mkdtemp(prefix=".removed-example-", dir=root))
     try:
         for path in (*gone, *changed):
             (copy := saved / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)

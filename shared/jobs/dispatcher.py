@@ -18,13 +18,15 @@ from shared.jobs.claims import ClaimedJob, Wanted
 from shared.jobs.limits import Limiter
 from shared.jobs.running import Run, Running
 from shared.jobs.worker import JobType, Worker
+from shared.jobs.writer import Job
 from shared.origin import Origin
 from shared.runner.call import Around, CallDatabase
 from shared.runner.claims import Claim
 from shared.runner.executor import Executor
 from shared.runner.places import Places
-from shared.runner.verdicts import Failure
+from shared.runner.verdicts import BreaksContract, Failure
 from shared.runner.work import PORTION_SECONDS, WorkType, read_payload
+from shared.runner.work_types import KnownTypes
 from shared.telemetry import metrics, tracing
 
 log = structlog.get_logger()
@@ -55,7 +57,7 @@ class JobDispatcher(Executor[ClaimedJob]):
     def __init__(self, worker: Worker, url: str, database: Database, around: Around | None = None) -> None:
         super().__init__(database, worker.versions, around)
         self._types = worker.types
-        self._work = {name: _work_type(each, url) for name, each in worker.types.items()}
+        self._work = {name: _work_type(each, url, self.types) for name, each in worker.types.items()}
         self._limiters = {name: Limiter(database, name, each) for name, each in worker.limits.items()}
         self._dice = random.Random(0)
         self._failures_in_a_row = Counter[str]()
@@ -172,10 +174,10 @@ class JobDispatcher(Executor[ClaimedJob]):
         log.info("job done", for_each=[self._log_fields(claim) for claim in done])
 
 
-def _work_type(job_type: JobType, url: str) -> WorkType[ClaimedJob]:
+def _work_type(job_type: JobType, url: str, types: KnownTypes) -> WorkType[ClaimedJob]:
     return WorkType(
         function=job_type.function,
-        prepare=partial(_prepare, job_type),
+        prepare=partial(_prepare, job_type, types),
         takes_list=job_type.size is not None,
         seconds=job_type.seconds,
         seconds_for_list=job_type.seconds,
@@ -190,18 +192,27 @@ def _work_type(job_type: JobType, url: str) -> WorkType[ClaimedJob]:
 
 
 def _prepare(
-    job_type: JobType, session: AsyncSession, claimed: Sequence[JobClaim], origins: Sequence[Origin]
+    job_type: JobType, types: KnownTypes, session: AsyncSession, claimed: Sequence[JobClaim], origins: Sequence[Origin]
 ) -> object:
     contract, takes_list = job_type.contract, job_type.size is not None
     jobs = [read_payload(contract, contract.type, claim.content.payload) if contract else None for claim in claimed]
     runs = {}
     for job, claim, origin in zip(jobs, claimed, origins, strict=True):
+        if job and job_type.name in types.in_two_versions:
+            _refuse_unknown_fields(job, claim.content.payload)
         attempt, traceparent = claim.attempts + 1, tracing.traceparent_of(claim.span)
         is_last = attempt >= job_type.attempts
         runs[id(job)] = Run(UUID(claim.id), attempt, is_last, claim.content.progress, traceparent, origin)
     keys = {claim.content.key: claim.id for claim in claimed if claim.content.key}
     session.info[Running] = Running(runs, keys, takes_list)
     return jobs if takes_list else jobs[0]
+
+
+def _refuse_unknown_fields(job: Job, payload: object) -> None:
+    """The other release has a field that this one would drop in silence, so the job is left to it."""
+    known = job.model_dump(by_alias=True).keys() | job.model_dump().keys()
+    if unknown := payload.keys() - known if isinstance(payload, dict) else None:
+        raise BreaksContract(f"this release's {job.type} has no field {min(unknown)}")
 
 
 def _back_off(attempts: int) -> float:

@@ -16,12 +16,21 @@ UPDATE worker_jobs
 SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now(),
     retrying_since = NULL, retried_at = now()
 """
+# Otherwise a type that `RetryLater` holds would not start.
+_END_HOLDS = """
+of_types AS (
+    UPDATE work_types SET held_until = NULL WHERE kind = 'jobs' AND held_until IS NOT NULL AND type IN (TABLE retried)
+), of_per_values AS (
+    UPDATE worker_limits SET held_until = NULL WHERE held_until IS NOT NULL AND type IN (TABLE retried)
+)
+"""
+_END_HOLDS_OF_ONE = f"WITH retried AS (SELECT type FROM worker_jobs WHERE id = %(id)s), {_END_HOLDS} SELECT 1"
 # One that is locked or running is being tried now.
 _RETRY_CHOSEN = f"""
 WITH retried AS (
     {_RETRY} WHERE id = ANY (ARRAY (
         SELECT id FROM worker_jobs WHERE {{chosen}} AND state <> 'running' FOR UPDATE SKIP LOCKED))
-    RETURNING 1)
+    RETURNING type), {_END_HOLDS}
 SELECT count(*), now() FROM retried
 """
 _RUN_NOW = """
@@ -29,8 +38,9 @@ UPDATE worker_jobs SET run_at = worker_now(), key = CASE WHEN %(is_tick)s THEN N
 """
 # A tick that runs early hands its time and its key to a new one, so that the schedule misses none.
 _KEEP_TICK = """
-INSERT INTO worker_jobs (id, type, key, payload, run_at)
-SELECT %(new_id)s, type, type, payload, %(at)s FROM worker_jobs WHERE id = %(id)s
+INSERT INTO worker_jobs (id, type, key, payload, run_at, origin)
+SELECT %(new_id)s, type, type, payload, %(at)s, jsonb_build_object('correlation_id', %(new_id)s::text)
+FROM worker_jobs WHERE id = %(id)s
 """
 _LOCK = """
 SELECT state, finished_at, run_at, run_at > worker_now() AS is_early,
@@ -56,6 +66,7 @@ async def retry(session: AsyncSession, job_id: UUID) -> None:
         job = await _lock_unfinished(session, job_id)
         if job.state == "running":
             raise Conflict("job-not-failed", "The job is running now.")
+        await execute(session, _END_HOLDS_OF_ONE, id=job_id)
         if job.state != "scheduled":
             await execute(session, _RETRY + " WHERE id = %(id)s", id=job_id)
         elif job.is_early:

@@ -27,7 +27,7 @@ _DROP_OUTDATED_TICK = """
 DELETE FROM worker_jobs
 WHERE key = %(type)s AND finished_at IS NULL AND run_at > worker_now() AND (
     (run_at > %(at)s AND worker_now() < %(at)s)
-    OR (payload <> %(schedule)s::jsonb AND NOT EXISTS (
+    OR (run_at <> %(at)s AND payload <> %(schedule)s::jsonb AND NOT EXISTS (
         SELECT FROM work_types
         WHERE kind = 'jobs' AND type = %(type)s AND changed_at > now() - make_interval(secs => %(live)s))))
 """

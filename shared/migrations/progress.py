@@ -5,11 +5,13 @@ in its own transaction, and the next run of that revision passes over the writes
 """
 
 import hashlib
+import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 import psycopg
@@ -24,6 +26,10 @@ Cursor = psycopg.Cursor[Any]
 # The first words of the server's answers to statements that store nothing. Like reads, these run every time.
 _OPENS_TRANSACTION = ("BEGIN", "START")
 _STORES_NOTHING = (*_OPENS_TRANSACTION, "COMMIT", "ROLLBACK", "SAVEPOINT", "RELEASE", "SET", "RESET")
+_FOUND_NO_ROW = ("UPDATE 0", "DELETE 0", "INSERT 0 0")
+# In place of a row count, for a statement whose result is gone: the rows that an INSERT returned, or a temporary table.
+_CANNOT_PASS_OVER = -1
+_TEMPORARY = re.compile(r"(?i)\bCREATE\s+TEMP")
 
 _INVALID_INDEXES = """
     SELECT indexrelid FROM pg_index JOIN pg_class ON oid = indexrelid
@@ -32,12 +38,16 @@ _INVALID_INDEXES = """
 _BUILDS = "SELECT 1 FROM pg_stat_progress_create_index WHERE datname = current_database()"
 
 
+class CannotResume(Exception):
+    pass
+
+
 class Progress:
     """Runs every statement of `connection`. Its table exists only until the history is complete."""
 
-    def __init__(self, connection: Connection, table: str) -> None:
+    def __init__(self, connection: Connection, table: str, report: Callable[[str], object]) -> None:
         self._driver: psycopg.Connection[Any] = connection.connection.driver_connection  # type: ignore[assignment]
-        self._table = table
+        self._table, self._report = table, report
         self._driver.execute(START_OF_TRANSACTION)
         # `row_count` is null for a statement that was begun outside a transaction, and was not seen to end.
         self._driver.execute(f"""
@@ -63,9 +73,9 @@ class Progress:
 
     def end_revision(self) -> None:
         """Called in the transaction in which Alembic records the revision."""
-        self._driver.execute(f"DELETE FROM {self._table}")
-        self._done.clear()
-        self._begun.clear()
+        # Notes that it has not used are those of a revision which has since been put after it.
+        unused = [*self._begun, *(digest for digest, counts in self._done.items() if counts)]
+        self._driver.execute(f"DELETE FROM {self._table} WHERE digest <> ALL (%s::text[])", [unused])
 
     def end_history(self) -> None:
         self._driver.execute(f"DROP TABLE {self._table}")
@@ -78,30 +88,53 @@ class Progress:
         digest = hashlib.sha256(repr((statement, parameters)).encode()).hexdigest()
         execute = partial(getattr(cursor, method), statement, parameters)
         if counts := self._done.get(digest):
+            if counts[0] == _CANNOT_PASS_OVER:
+                raise CannotResume(
+                    f"An earlier run has committed a statement whose result is gone: {shorten(statement, 80)}"
+                    f" Take what is done out of the revision, or undo it all and drop the table {self._table}."
+                )
+            if len(counts) == 1:
+                self._report(f"Passed over, as an earlier run has committed it: {shorten(statement, 80)}")
             # The same row count as then, so that a loop over batches goes on to those that are left.
             cursor.execute("SELECT FROM generate_series(1, %s::bigint)", [counts.popleft()])
         elif self._driver.autocommit and self._is_between_transactions():
-            self._run_in_own_transaction(cursor, execute, digest)
+            self._run_in_own_transaction(cursor, execute, statement, digest)
         else:
-            self._run_and_note(cursor, execute, digest)
+            self._run_and_note(cursor, execute, statement, digest)
         # Tells SQLAlchemy that the statement has been run.
         return True
 
     def _is_between_transactions(self) -> bool:
         return self._driver.info.transaction_status == TransactionStatus.IDLE
 
-    def _run_and_note(self, cursor: Cursor, execute: Callable[[], object], digest: str) -> None:
+    def _run_and_note(self, cursor: Cursor, execute: Callable[[], object], statement: str, digest: str) -> None:
         if self._is_between_transactions():
             self._driver.execute(START_OF_TRANSACTION)
         execute()
-        if cursor.description is None and not (cursor.statusmessage or "").startswith(_STORES_NOTHING):
-            note = f"INSERT INTO {self._table} (digest, row_count) VALUES (%s, %s)"
-            self._driver.execute(note, [digest, max(cursor.rowcount, 0)])
+        if (row_count := self._row_count_to_note(cursor, statement)) is not None:
+            self._driver.execute(f"INSERT INTO {self._table} (digest, row_count) VALUES (%s, %s)", [digest, row_count])
 
-    def _run_in_own_transaction(self, cursor: Cursor, execute: Callable[[], object], digest: str) -> None:
+    def _row_count_to_note(self, cursor: Cursor, statement: str) -> int | None:
+        """None for a statement that the next run must run again."""
+        # A string may hold several statements.
+        answers = [(each.statusmessage or "", each.description is not None) for each in cursor.results()]
+        if not answers:
+            # `executemany` keeps none, and is always a write.
+            return max(cursor.rowcount, 0)
+        cursor.set_result(0)
+        if _TEMPORARY.search(statement) or any(has_rows and words.startswith("INSERT") for words, has_rows in answers):
+            return _CANNOT_PASS_OVER
+        # The last turn of a loop over batches runs again, for the rows that replicas have written since.
+        repeatable = (*_STORES_NOTHING, *(_FOUND_NO_ROW if self._driver.autocommit else ()))
+        has_stored = any(not has_rows and not words.startswith(repeatable) for words, has_rows in answers)
+        return max(cursor.rowcount, 0) if has_stored else None
+
+    def _run_in_own_transaction(
+        self, cursor: Cursor, execute: Callable[[], object], statement: str, digest: str
+    ) -> None:
         try:
             self._driver.execute(f"BEGIN ISOLATION LEVEL READ COMMITTED; {START_OF_TRANSACTION}")
-            self._run_and_note(cursor, execute, digest)
+            self._run_and_note(cursor, execute, statement, digest)
         except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
             self._driver.rollback()
             self._run_outside_transaction(execute, digest)

@@ -44,6 +44,10 @@ Report = Callable[[str], object]
 _read_once = cache(History.read)
 
 
+def _say_nothing(_: str) -> None:
+    pass
+
+
 def _check_owner(service: Service, owner: str | None) -> None:
     if owner not in (None, service.name):
         detail = f"{service.env_prefix}DATABASE_URL names the database of {owner}. Each service needs its own."
@@ -61,7 +65,7 @@ async def check(service: Service, database: Database) -> None:
             raise Unavailable("not-migrated", f"Run `orderflow migrate {service.name}`.")
 
 
-def migrate(service: Service, url: str, report: Report = lambda _: None) -> str:
+def migrate(service: Service, url: str, report: Report = _say_nothing) -> str:
     """Upgrades both histories, leaves a newer schema alone, and returns the service's revision."""
     own = history_of(service)
     with only_migration(service, url) as holder:
@@ -98,7 +102,7 @@ def upgrade(history: History, url: str, report: Report) -> None:
     while True:
         try:
             with connect(url) as lookout, traffic.watched(lookout), connect(url) as connection:
-                return _try_upgrade(history, scripts, connection)
+                return _try_upgrade(history, scripts, connection, _say_nothing if has_reported or hold_ups else report)
         except traffic.HeldUpTraffic:
             if (hold_ups := hold_ups + 1) == MAX_HOLD_UPS:
                 raise
@@ -112,14 +116,14 @@ def upgrade(history: History, url: str, report: Report) -> None:
         time.sleep(PAUSE_SECONDS)
 
 
-def _try_upgrade(history: History, scripts: ScriptDirectory, connection: Connection) -> None:
+def _try_upgrade(history: History, scripts: ScriptDirectory, connection: Connection, report: Report) -> None:
     table = history.version_table
     is_new = not inspect(connection).has_table(table)
     if not is_new and not is_behind(scripts, *connection.exec_driver_sql(history.standing_sql).one()):
         return
     # Alembic begins and commits the transactions only if it finds none open.
     connection.rollback()
-    progress = Progress(connection, f"{table}_progress")
+    progress = Progress(connection, f"{table}_progress", report)
 
     def end_revision(heads: set[str], **_: object) -> None:
         applied = sql.quote(" ".join(sorted(lineage(scripts, heads))))

@@ -67,7 +67,10 @@ WITH RECURSIVE first_jobs AS (
 STUCK_JOBS = f"""{FIRST_JOBS},
 paused AS (SELECT type FROM work_types WHERE kind = 'jobs' AND paused_at IS NOT NULL),
 -- While a type is held by RetryLater, the job that asked for it is retrying. The others are not overdue.
-stopped AS (TABLE paused UNION ALL SELECT type FROM work_types WHERE kind = 'jobs' AND held_until > worker_now())
+stopped AS (
+    TABLE paused UNION ALL SELECT type FROM work_types
+    WHERE kind = 'jobs' AND held_until > worker_now()
+      AND type IN (SELECT type FROM worker_jobs WHERE state = 'retrying'))
 SELECT count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'retrying') AS retrying,
     count(*) FILTER (WHERE state = 'failed') AS failed,
     now() - min(coalesce(retrying_since, created_at)) FILTER (

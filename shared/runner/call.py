@@ -107,7 +107,7 @@ class Call:
     ) -> None:
         self.type: str = claim.content.type
         self.attempt = claim.attempts + 1
-        self._claim = claim
+        self._claim: Claim[Any] | None = claim
         self.session = AsyncSession(
             database.engine,
             sync_session_class=CallSession,
@@ -168,6 +168,8 @@ class Call:
                     return await self._stop(task, Failure("gave way", TimeoutError("others waited for it"), spent))
         finally:
             task.cancel()
+            # A call and its session refer to each other, so they wait for the garbage collector. A payload must not.
+            self._claim = None
 
     async def inside_around(self, code: Callable[[], Awaitable[None]]) -> None:
         if self._around is None:
@@ -202,7 +204,7 @@ class Call:
             await self._leave_around()
             await self.session.run_sync(self._commit)
             self._spent, self._was_blocked, self.contention = 0.0, False, None
-            if has_advanced:
+            if has_advanced and self._claim:
                 self._claim.open_runs, self._claim.setbacks = 1, 0
             if self.type in self._types.stopped:
                 raise Paused("its type was paused")

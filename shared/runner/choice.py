@@ -4,11 +4,12 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-# What failures have in common: the error, with a # for each word that has a digit or an @ in it. The first word stays,
-# as it names the exception. PostgreSQL's DETAIL goes, as it quotes the row. Unlike the error, a viewer may read it.
-CAUSE = r"""left(
-    regexp_replace(split_part(last_error, ' DETAIL: ', 1), '(?<=[^\w.@+-])[\w.+-]*[\d@]([\w.,:@+-]*\w)?', '#', 'g'), 200
-)"""
+# What failures have in common, which a viewer may read. The first word of the error stays, as it names the exception.
+# PostgreSQL's DETAIL goes, as it quotes the row, and so does a value in quotes after a second colon.
+_WITHOUT_VALUES = r"""regexp_replace(split_part(last_error, ' DETAIL: ', 1), '(: .*?): ["''].*$', '\1: #')"""
+# A # takes the place of each URL, which may hold a secret, and of each word that has a digit or an @ in it.
+_VARYING = r"""(?<=[^\w.@+-])([a-z+]+://[^\s''"]*|[\w.+-]*[\d@]([\w.,:@+-]*\w)?)"""
+CAUSE = f"left(regexp_replace({_WITHOUT_VALUES}, '{_VARYING}', '#', 'g'), 200)"
 
 # A job that is running again after a failure still counts as retrying, or it would come and go with each attempt.
 _IS_RETRYING = "(state = 'retrying' OR state = 'running' AND last_error IS NOT NULL)"

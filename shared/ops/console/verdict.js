@@ -52,11 +52,11 @@ function queueTroubles(places, away) {
 
 // The types whose backlog is late for a reason that no other line gives.
 function lateTypes(place) {
-  const { activity, status: { broker, inbox, jobs } } = place;
+  const { activity, status: { broker, inbox } } = place;
   const isUnexplained = {
-    outbox: broker.connected && !broker.blocked && !place.status.outbox.failed,
+    outbox: broker.connected && !broker.blocked && !place.types.some((each) => each.failed),
     inbox: inbox.oldest_waiting_seconds > LATE_SECONDS && !place.groups.some((group) => group.box === "inbox"),
-    jobs: jobs.oldest_due_seconds > LATE_SECONDS,
+    jobs: true,
   };
   return place.types.filter((each) => isUnexplained[each.box] && !each.paused_at && each.backlog_since
     && secondsBetween(each.backlog_since, activity.now) > LATE_SECONDS

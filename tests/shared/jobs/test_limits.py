@@ -9,10 +9,11 @@ from pydantic import Field
 
 from shared import jobs
 from shared.database import execute
-from shared.jobs import Job, RetryLater, Worker, limits
+from shared.jobs import Job, RetryLater, Worker, limits, repairs
 from shared.jobs.claims import Wanted
 from shared.jobs.limits import SLACK_SECONDS, Limiter, Limits
 from shared.runner import work_types
+from shared.runner.choice import Choice
 from shared.settings import SettingsError
 from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
 from tests.shared.lab.receiver.handlers import Chore
@@ -151,6 +152,26 @@ def test_resume_ends_a_tenants_hold_which_meanwhile_takes_no_place_from_others(h
     service.call(lambda _: work_types.resume(service.database, "jobs", Mail.type))
     service.advance(MINUTE)
     assert [tenant for tenant, _ in starts] == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize("options", [{}, {"per": "tenant"}])
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_operators_retry_ends_the_hold(harness, options, in_bulk):
+    def be_refused_once(_, starts):
+        if len(starts) == 1:
+            raise RetryLater(HOUR, hold_type=True)
+
+    service, _ = mailer(harness, be_refused_once, **options)
+    add(service, *mails("a"))
+    service.advance()
+    [(job_id,)] = service.sql("SELECT id FROM worker_jobs")
+    service.call(
+        lambda session: (
+            repairs.retry_all(service.database, Choice("retrying")) if in_bulk else repairs.retry(session, job_id)
+        )
+    )
+    service.advance()
+    assert service.job_states() == ["done"]
 
 
 def test_only_tenants_with_due_jobs_are_looked_at_and_adding_labels_them_as_the_worker_would(harness):

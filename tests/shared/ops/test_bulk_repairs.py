@@ -36,6 +36,10 @@ def test_errors_that_differ_in_ids_and_numbers_have_one_cause(pair):
         'CheckViolation: it violates "closed"': [
             f'CheckViolation: it violates "closed" DETAIL: Failing row contains ({name}).' for name in ("ann", "bob")
         ],
+        "Refused: for url '#' with: #": [
+            "Refused: for url 'https://hooks.example/path?token=secret' with: 'Ann Smith'",
+            """Refused: for url 'http://user:secret@other.example' with: "Bob: 'B'\"""",
+        ],
     }
     for cause, examples in errors.items():
         for number, error in enumerate(examples):
@@ -45,6 +49,7 @@ def test_errors_that_differ_in_ids_and_numbers_have_one_cause(pair):
     assert [(each["cause"], each["count"], each["failed"], each["retrying"]) for each in groups["items"]] == [
         ("S3Error: no order # for # at #", 3, 1, 2),
         ('CheckViolation: it violates "closed"', 2, 1, 1),
+        ("Refused: for url '#' with: #", 2, 1, 1),
         ("Odd: '%(type)s' {x}", 1, 1, 0),
     ]
     for group in groups["items"]:
@@ -54,7 +59,7 @@ def test_errors_that_differ_in_ids_and_numbers_have_one_cause(pair):
         assert group["example"] in [{name: each[name] for name in ("id", "subject", "last_error")} for each in members]
         assert pair.receiver.post("/ops/jobs/discard", choice) == {"count": 1}
         assert pair.receiver.post("/ops/jobs/discard", choice | {"state": "retrying"}) == {"count": group["retrying"]}
-    assert pair.count("receiver", "worker_jobs WHERE discarded_by = 'demo'") == 6
+    assert pair.count("receiver", "worker_jobs WHERE discarded_by = 'demo'") == 8
     assert pair.receiver.get("/ops/jobs/failures") == {"items": [], "is_cut": False}
 
 

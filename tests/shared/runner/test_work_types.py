@@ -193,6 +193,18 @@ def test_value_that_only_the_new_release_allows_is_left_to_it(harness, replica):
     assert old.job_states() == ["done", "failed"]
 
 
+def test_job_with_a_field_that_only_the_new_release_has_is_left_to_it(harness, replica):
+    class NewChore(Chore):
+        is_a_dry_run: bool = False
+
+    old, new = harness("receiver", worker=working(Chore)), replica(worker=working(NewChore))
+    add(new, NewChore(name="new", is_a_dry_run=True), "old")
+    old.advance()
+    assert applied(old) == ["old"]
+    new.advance(MINUTE)
+    assert applied(new) == ["old", "new"]
+
+
 def test_two_cron_lines_lose_no_tick_and_the_new_one_wins_once_it_is_alone(harness, replica):
     def next_tick():
         return old.sql("SELECT payload ->> 'cron' FROM worker_jobs WHERE state = 'scheduled'")
