@@ -26,7 +26,7 @@ test-image: .venv/installed
 
 # All of tests/shared once more, in a copy without the example.
 test-removal: .venv/installed
-	ALL_OF_CORE=1 $(BIN)/pytest tests/tools/test_forking.py -k without_the_example
+	ALL_OF_SHARED=1 $(BIN)/pytest tests/tools/test_forking.py -k without_the_example
 # /example
 
 model:

@@ -100,7 +100,7 @@ class Worker:
     def every(
         self, cron: str, *, timezone: str = "UTC", seconds: float = 30, attempts: int = 10
     ) -> Callable[[TickFunction], TickFunction]:
-        """Each tick is a job, whose type is the function's name. One runs at a time, and missed ones run as one."""
+        """Each tick is a job of the type `schedule.FUNCTION`. One runs at a time, and missed ones run as one."""
         if fault := (schedule := Schedule(cron, timezone)).fault():
             raise SettingsError(fault)
 

@@ -63,7 +63,8 @@ UPDATE work_types SET paused_at = coalesce(paused_at, now()), paused_by = coales
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """
 _RESUME = """
-WITH of_per_values AS (UPDATE worker_limits SET held_until = NULL WHERE type = %(type)s AND held_until IS NOT NULL)
+WITH of_per_values AS (
+    UPDATE worker_limits SET held_until = NULL WHERE %(kind)s = 'jobs' AND type = %(type)s AND held_until IS NOT NULL)
 UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = NULL
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """

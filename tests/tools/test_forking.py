@@ -85,12 +85,12 @@ def bare_fork(fork):
 @only_in_the_original
 def test_what_is_left_without_the_example_passes(bare_fork):
     """Every test that is left is imported and finds its fixtures. Of tests/shared, which has just run in the repository
-    itself, only a sample runs again, unless ALL_OF_CORE is set, as `make test-removal` does."""
+    itself, only a sample runs again, unless ALL_OF_SHARED is set, as `make test-removal` does."""
     bare_fork.follow("Routes, schedules and replicas")
     (bare_fork.root / "tests/test_tickets_further.py").write_text((ROOT / "tests/tools/tickets_checks.py").read_text())
     bare_fork.pytest("--setup-plan", "-m", "")
     sample = ["tests/shared/runtime/test_round_trip.py", "tests/shared/test_public_names.py"]
-    core = ["--numprocesses=2", "tests/shared"] if os.getenv("ALL_OF_CORE") else sample
+    core = ["--numprocesses=2", "tests/shared"] if os.getenv("ALL_OF_SHARED") else sample
     bare_fork.pytest(*core, *map(str, bare_fork.root.glob("tests/test_*.py")))
     bare_fork.lint()
 
