@@ -74,12 +74,12 @@ def copy_repository(target):
 def web_server(answer):
     """Serves on loopback. `answer(headers, body)` returns the status, the body and then any (name, value) headers.
 
-    `:method` and `:path` are among the request's headers.
+    `request-method` and `request-path` are among the request's headers.
     """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.headers[":method"], self.headers[":path"] = self.command, self.path
+            self.headers["request-method"], self.headers["request-path"] = self.command, self.path
             status, body, *headers = answer(self.headers, self.rfile.read(int(self.headers.get("content-length", 0))))
             with suppress(ConnectionError):  # The caller may have been killed meanwhile.
                 self.send_response_only(status)

@@ -72,15 +72,17 @@ def migrate_race(scene: Scene) -> None:
     scene.servers.postgres.ensure_database(ORDERS.name, owner=ORDERS.name)
     environment = scene.environment | scene.variables("orders")
 
-    def migrate() -> subprocess.CompletedProcess[str]:
+    def migrate(number: int) -> subprocess.CompletedProcess[str]:
         command = [sys.executable, "-m", "orderflow", "migrate", "orders"]
-        return subprocess.run(command, env=environment, cwd=scene.logs, capture_output=True, text=True, timeout=90)
+        named = environment | {"PGAPPNAME": f"migrate {number}"}
+        return subprocess.run(command, env=named, cwd=scene.logs, capture_output=True, text=True, timeout=90)
 
     with ThreadPoolExecutor(4) as pool, scene.connect("orders") as starter:
         # An uncommitted table of the same name holds them all at the starting line.
         starter.execute("CREATE TABLE alembic_version ()")
-        runs = [pool.submit(migrate) for _ in range(4)]
-        until("all four to be under way", lambda: scene.count("orders", "pg_locks WHERE NOT granted") == 4)
+        runs = [pool.submit(migrate, number) for number in range(4)]
+        connected = "SELECT DISTINCT application_name FROM pg_stat_activity WHERE application_name ~ '^migrate'"
+        until("all four to be under way", lambda: len(scene.sql("orders", connected)) == 4)
         starter.rollback()
     expect(
         all(run.result().returncode == 0 for run in runs),

@@ -12,6 +12,7 @@ WITHOUT = "MUG is short; HAT is unknown; TEE is short"
 BACK_TO_THE_FIRST_SCHEMA = """
 DROP FUNCTION orders_remove_counts CASCADE;
 DROP TABLE prices;
+DROP INDEX orders_by_customer_and_status;
 UPDATE alembic_version SET version_num = '0001'
 """
 

@@ -26,7 +26,7 @@ class Provider:
         self.answering.set()
 
     def __call__(self, headers, body):
-        self.acts.setdefault(headers["Idempotency-Key"], (headers[":path"], json.loads(body)["id"]))
+        self.acts.setdefault(headers["Idempotency-Key"], (headers["request-path"], json.loads(body)["id"]))
         self.calls += 1
         self.answering.wait(60)
         return 200, b""

@@ -132,9 +132,9 @@ def test_unreachable_database_is_exit_2_and_shows_no_password(scene):
     assert "hunter2" not in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("name", "table"), [("orders", "shared_version"), ("warehouse", "alembic_version")])
+@pytest.mark.parametrize(("name", "table"), [("warehouse", "shared_version"), ("orders", "alembic_version")])
 def test_database_that_is_behind_in_either_history_is_exit_2(scene, name, table):
-    scene.sql(name, f"UPDATE {table} SET version_num = '0000'")
+    scene.sql(name, f"UPDATE {table} SET version_num = '0001'")
     done = audit(scene)
     assert done.returncode == 2
     [line] = done.stderr.splitlines()

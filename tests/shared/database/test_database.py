@@ -133,6 +133,7 @@ def test_connections_to_a_server_that_only_reads_are_given_up(receiver, database
         receiver.call(lambda _: receiver.database.query("INSERT INTO notebooks VALUES ('a')"))
 
     receiver.sql("ALTER DATABASE receiver SET default_transaction_read_only = on")
+    receiver.call(lambda _: receiver.database.close())
     with pytest.raises(DBAPIError, match="read-only"):
         write()
     with psycopg.connect(database_server.postgres.url(), autocommit=True) as admin:
@@ -142,5 +143,6 @@ def test_connections_to_a_server_that_only_reads_are_given_up(receiver, database
 
 def test_server_that_is_too_old_is_refused_in_one_line(receiver, monkeypatch):
     monkeypatch.setattr("shared.database.engine.LEAST_VERSION", 99)
+    receiver.call(lambda _: receiver.database.close())
     with pytest.raises(DBAPIError, match=r"PostgreSQL 99 or later is needed, and this is \d+"):
         receiver.call(lambda _: receiver.database.query("SELECT"))

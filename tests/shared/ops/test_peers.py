@@ -11,7 +11,7 @@ def test_token_goes_to_the_listed_peers_and_nowhere_else(deployment):
     def peer(headers, _):
         tokens.append(headers["Authorization"])
         answers = {"good": (200, b'{"a":1}'), "moved": (307, b"{}"), "strict": (401, b"{}")}
-        return *answers.get(headers[":path"].split("/")[1], (200, b"<html>")), ("Location", elsewhere)
+        return *answers.get(headers["request-path"].split("/")[1], (200, b"<html>")), ("Location", elsewhere)
 
     with web_server(stranger) as elsewhere, web_server(peer) as url:
         peers = {name: f"{url}/{name}" for name in ("good", "moved", "strict", "page")}

@@ -22,11 +22,11 @@ def proxied(launch):
     process.wait_until("the port", lambda: listens(port))
 
     def pass_on(headers, body):
-        if not headers[":path"].startswith("/effects/"):
+        if not headers["request-path"].startswith("/effects/"):
             return 404, b""
-        url = f"http://127.0.0.1:{port}{headers[':path'].removeprefix('/effects')}"
-        sent = {name: value for name, value in headers.items() if not name.startswith(":")}
-        got = httpx.request(headers[":method"], url, headers=sent, content=body, trust_env=False)
+        url = f"http://127.0.0.1:{port}{headers['request-path'].removeprefix('/effects')}"
+        sent = {name: value for name, value in headers.items() if not name.startswith("request-")}
+        got = httpx.request(headers["request-method"], url, headers=sent, content=body, trust_env=False)
         return got.status_code, got.content, *got.headers.items()
 
     with web_server(pass_on) as proxy:
