@@ -7,7 +7,7 @@ import ast
 import os
 import re
 import shutil
-import tempfile
+import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,11 +45,11 @@ def run() -> None:
     changed = {path: text for path, text in after.items() if text != before[path]}
 
     # These folders may also hold files of the user's own, which no commit has.
-    saved = Path(tempfile.mkdtemp(prefix=".removed-example-", dir=root))
+    saved = root / "removed-example.tar"
     try:
-        for path in (*gone, *changed):
-            (copy := saved / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copytree(path, copy, symlinks=True) if path.is_dir() else shutil.copy2(path, copy)
+        with tarfile.open(saved, "x") as archive:
+            for path in (*gone, *changed):
+                archive.add(path, path.relative_to(root))
         write_all(changed)
     except OSError as error:
         fail(f"nothing was changed: {error}")

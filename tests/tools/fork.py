@@ -43,13 +43,16 @@ class Fork:
 
     def remove_example(self):
         """Returns the folder with what was there before."""
-        done = orderflow("remove-example", cwd=self.root, env=self.env | {"TMPDIR": str(self.root.parent)})
+        done = orderflow("remove-example", cwd=self.root, env=self.env)
         assert done.returncode == 0, done.stderr
         # The original is installed too, and would otherwise stand in for a package that was removed.
         for package in ("order_service", "warehouse_service"):
             (self.root.parent / f"{package}.py").write_text("raise ImportError('it was removed')\n")
         self.env["PYTHONPATH"] += f":{self.root.parent}"
-        return Path(re.search(r"before is in (.*)", done.stdout)[1])
+        archive = Path(re.search(r"before is in (.*)", done.stdout)[1]).rename(self.root.parent / "before.tar")
+        (before := self.root.parent / "before").mkdir()
+        run("tar", "-xf", archive, cwd=before)
+        return before
 
     def pytest(self, *arguments):
         return self.run(BIN / "pytest", "-q", f"--basetemp={self.root.parent / 'inner'}", *arguments).stdout
