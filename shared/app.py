@@ -9,22 +9,22 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Lifespan, Scope
 
-from shared import PROJECT
-from shared.inbox import Inbox
-from shared.jobs import Worker
-from shared.ops import console, probes
-from shared.ops import routes as ops_routes
-from shared.runner.call import Around
-from shared.runtime.process import Runtime, configure_telemetry
-from shared.runtime.wiring import Wiring
-from shared.settings import RelaySettings, Settings, TokenSettings
-from shared.topology import Service
-from shared.web import docs, problems
-from shared.web.auth import Authenticator
-from shared.web.commits import RequireCommit
-from shared.web.middleware import ServiceMiddleware
-from shared.web.routing import SECURITY_SCHEMES
-from shared.web.visit import Capacity
+from . import PROJECT
+from .inbox import Inbox
+from .jobs import Worker
+from .ops import console, probes
+from .ops import routes as ops_routes
+from .runner.call import Around
+from .runtime.process import Runtime, configure_telemetry
+from .runtime.wiring import Wiring
+from .settings import RelaySettings, Settings, TokenSettings
+from .topology import Service
+from .web import docs, problems
+from .web.auth import Authenticator
+from .web.commits import RequireCommit
+from .web.middleware import ServiceMiddleware
+from .web.routing import SECURITY_SCHEMES
+from .web.visit import Capacity
 
 _QUIET_PATHS = ("/healthz", "/readyz", "/metrics")
 

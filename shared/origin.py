@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
-from shared.database.staging import AnySession, CannotStore
-from shared.ids import new_id
-from shared.values import is_uuid
+from .database.staging import AnySession, CannotStore
+from .ids import new_id
+from .values import is_uuid
 
 # Every event and job of a chain carries the origin, so it must stay small.
 MAX_ID_LENGTH = 255

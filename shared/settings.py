@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from pydantic_settings import SettingsError as UndecodableError
 from yarl import URL
 
-from shared.topology import Service
+from .topology import Service
 
 _ESCAPE_HINT = "percent-encode any @ / ? # or % in the password"
 _AnyCase = BeforeValidator(str.lower)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from shared.events import Event
+from .events import Event
 
 EXCHANGE = "events"
 PROJECT_SERVICES = "shared.contracts.services:SERVICES"

@@ -12,8 +12,8 @@ import aio_pika
 from aio_pika.abc import AbstractIncomingMessage
 from yarl import URL
 
-from shared.broker import underlay
-from shared.telemetry.errors import describe
+from ..telemetry.errors import describe
+from . import underlay
 
 # Missed heartbeats show a dead socket before ANSWER_SECONDS blames the broker.
 HEARTBEAT_SECONDS = 4

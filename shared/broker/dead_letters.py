@@ -10,12 +10,12 @@ from typing import cast
 from aio_pika import IncomingMessage
 from aio_pika.exceptions import DeliveryError
 
-from shared.broker import queues
-from shared.broker.connection import BrokerConnection, BrokerError
-from shared.broker.publishing import PersistentMessage, event_message
-from shared.ids import new_id
-from shared.refusals import Unavailable
-from shared.topology import Service
+from ..ids import new_id
+from ..refusals import Unavailable
+from ..topology import Service
+from . import queues
+from .connection import BrokerConnection, BrokerError
+from .publishing import PersistentMessage, event_message
 
 # CC and BCC would send the copy to other queues as well. The others are the broker's own counts.
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count")

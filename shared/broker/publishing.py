@@ -9,8 +9,8 @@ from aio_pika import DeliveryMode, Message
 from aio_pika.exceptions import DeliveryError, PublishError
 from pamqp.commands import Basic
 
-from shared.broker.connection import BrokerConnection, BrokerError
-from shared.events.envelope import CONTENT_TYPE
+from ..events.envelope import CONTENT_TYPE
+from .connection import BrokerConnection, BrokerError
 
 
 class Outgoing(NamedTuple):

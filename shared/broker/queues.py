@@ -3,8 +3,8 @@
 from aio_pika import ExchangeType
 from pamqp.common import FieldTable
 
-from shared.broker.connection import BrokerConnection
-from shared.topology import EXCHANGE, Service
+from ..topology import EXCHANGE, Service
+from .connection import BrokerConnection
 
 # No delivery limit: crashes and outages redeliver good messages, and must never use them up.
 # The consumer itself rejects whatever it cannot store.

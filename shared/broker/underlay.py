@@ -18,7 +18,7 @@ from pamqp.constants import FRAME_BODY, FRAME_HEADER, FRAME_HEARTBEAT, FRAME_MET
 from pamqp.header import ContentHeader
 from yarl import URL
 
-from shared.events.envelope import CONTENT_TYPE
+from ..events.envelope import CONTENT_TYPE
 
 # A node that does not take the connection in this time is passed over for the next.
 DIAL_SECONDS = 3

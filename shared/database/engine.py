@@ -18,10 +18,10 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from sqlmodel import Session
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database.errors import DISK_FULL, READ_ONLY, sqlstate
-from shared.database.limits import TimeLimits
-from shared.database.sql import Rows, rows_of
-from shared.database.watchdog import Watchdog
+from .errors import DISK_FULL, READ_ONLY, sqlstate
+from .limits import TimeLimits
+from .sql import Rows, rows_of
+from .watchdog import Watchdog
 
 LEAST_VERSION = 14
 # Either of these, and then the limit on silence, leave a request its 503 within ten seconds.

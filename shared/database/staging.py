@@ -13,7 +13,7 @@ from sqlalchemy import Connection, event
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
-from shared.database.sql import connection_of
+from .sql import connection_of
 
 AnySession = Session | AsyncSession | scoped_session[Any] | async_scoped_session[Any]
 Row = dict[str, Any]

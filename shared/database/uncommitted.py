@@ -3,8 +3,8 @@
 from psycopg.pq import TransactionStatus
 from sqlalchemy.orm import Session
 
-from shared.database import staging
-from shared.database.engine import driver_of
+from . import staging
+from .engine import driver_of
 
 # A transaction also gets an id when it only locks rows. But only one that writes holds this lock on a table.
 _HOLDS_WRITE_LOCK = """

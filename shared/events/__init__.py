@@ -1,5 +1,5 @@
 """Events: their contracts, their JSON, and the envelope in which they travel."""
 
-from shared.events.contract import Event
+from .contract import Event
 
 __all__ = ["Event"]

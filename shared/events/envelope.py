@@ -19,9 +19,9 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from shared.events.payloads import with_exact_numbers
-from shared.origin import MAX_BAGGAGE_LENGTH, Origin, decode_baggage
-from shared.values import Name, Text
+from ..origin import MAX_BAGGAGE_LENGTH, Origin, decode_baggage
+from ..values import Name, Text
+from .payloads import with_exact_numbers
 
 CONTENT_TYPE = "application/cloudevents+json"
 MAX_EVENT_BYTES = 1024 * 1024

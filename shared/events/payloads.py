@@ -7,10 +7,10 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from shared.database import as_json
-from shared.database.staging import CannotStore
-from shared.telemetry.errors import describe
-from shared.values import Name
+from ..database import as_json
+from ..database.staging import CannotStore
+from ..telemetry.errors import describe
+from ..values import Name
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from shared.database import Database, as_array, as_json
-from shared.inbox.messages import Lane
-from shared.runner.claims import SUSPECT, Table
+from ..database import Database, as_array, as_json
+from ..runner.claims import SUSPECT, Table
+from .messages import Lane
 
 SWEEP_WINDOW = 2000
 

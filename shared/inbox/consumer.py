@@ -8,15 +8,15 @@ from typing import NamedTuple
 import structlog
 from aio_pika.abc import AbstractIncomingMessage
 
-from shared.broker import queues, underlay
-from shared.broker.connection import BrokerConnection, connect
-from shared.events.envelope import MAX_BATCH_BYTES
-from shared.inbox.dispatcher import BATCH_SIZE, InboxDispatcher
-from shared.inbox.messages import Message
-from shared.settings import RelaySettings
-from shared.telemetry import metrics
-from shared.telemetry.errors import describe
-from shared.topology import Service
+from ..broker import queues, underlay
+from ..broker.connection import BrokerConnection, connect
+from ..events.envelope import MAX_BATCH_BYTES
+from ..settings import RelaySettings
+from ..telemetry import metrics
+from ..telemetry.errors import describe
+from ..topology import Service
+from .dispatcher import BATCH_SIZE, InboxDispatcher
+from .messages import Message
 
 log = structlog.get_logger()
 

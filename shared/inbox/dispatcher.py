@@ -14,28 +14,28 @@ from opentelemetry.trace import Span
 from sqlalchemy.exc import DBAPIError
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database
-from shared.database.engine import LimitedSession
-from shared.database.errors import is_contention
-from shared.database.limits import TimeLimits
-from shared.events.envelope import MAX_BATCH_BYTES, log_fields
-from shared.ids import new_id
-from shared.inbox import claims, store
-from shared.inbox.handlers import Inbox, Registration
-from shared.inbox.joining import Subscription
-from shared.inbox.messages import Lane, Message, Position
-from shared.inbox.ordering import LockedLane
-from shared.origin import Origin
-from shared.runner.call import Around, CallDatabase
-from shared.runner.claims import LEASE_SECONDS, SUSPECT, Claim, Record
-from shared.runner.executor import Executor
-from shared.runner.places import SharedPlaces
-from shared.runner.waiting import wait_for
-from shared.runner.work import WorkType
-from shared.runner.work_types import version_of
-from shared.settings import Settings
-from shared.telemetry import metrics, tracing
-from shared.topology import EXCHANGE, Service
+from ..database import Database
+from ..database.engine import LimitedSession
+from ..database.errors import is_contention
+from ..database.limits import TimeLimits
+from ..events.envelope import MAX_BATCH_BYTES, log_fields
+from ..ids import new_id
+from ..origin import Origin
+from ..runner.call import Around, CallDatabase
+from ..runner.claims import LEASE_SECONDS, SUSPECT, Claim, Record
+from ..runner.executor import Executor
+from ..runner.places import SharedPlaces
+from ..runner.waiting import wait_for
+from ..runner.work import WorkType
+from ..runner.work_types import version_of
+from ..settings import Settings
+from ..telemetry import metrics, tracing
+from ..topology import EXCHANGE, Service
+from . import claims, store
+from .handlers import Inbox, Registration
+from .joining import Subscription
+from .messages import Lane, Message, Position
+from .ordering import LockedLane
 
 log = structlog.get_logger()
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from shared.database import Database
-from shared.values import spellings
+from ..database import Database
+from ..values import spellings
 
 _WAITING_SUBJECTS = """
 SELECT subject FROM inbox_messages

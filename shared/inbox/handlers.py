@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 from opentelemetry import trace
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.events import Event
-from shared.events.envelope import Envelope
-from shared.origin import Origin
-from shared.runner.verdicts import CannotHandle
-from shared.runner.work import read_payload
-from shared.telemetry import tracing
+from ..events import Event
+from ..events.envelope import Envelope
+from ..origin import Origin
+from ..runner.verdicts import CannotHandle
+from ..runner.work import read_payload
+from ..telemetry import tracing
 
 _ENVELOPE = "inbox.envelope"
 

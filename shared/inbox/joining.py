@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from shared.database import Database, as_json
-from shared.inbox.messages import Message
-from shared.topology import Service, topic_of
+from ..database import Database, as_json
+from ..topology import Service, topic_of
+from .messages import Message
 
 # A service that has consumed before without a start on record began at the beginning, and keeps what is queued.
 _RECORD_START = """

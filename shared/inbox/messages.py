@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple, Self
 
-from shared.events.envelope import MAX_EVENT_BYTES, ArrivingEnvelope, Envelope
-from shared.inbox.models import InboxState
+from ..events.envelope import MAX_EVENT_BYTES, ArrivingEnvelope, Envelope
+from .models import InboxState
 
 FINGERPRINT_LENGTH = 8
 # A subject that is used again starts again at 1, so its first events are the ones to remember.

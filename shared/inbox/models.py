@@ -5,7 +5,7 @@ from uuid import UUID
 from sqlalchemy import BigInteger, Index, Integer, Text, Uuid, text
 from sqlmodel import SQLModel
 
-from shared.columns import BYTEWISE_TEXT, column, moment
+from ..columns import BYTEWISE_TEXT, column, moment
 
 InboxState = Literal["processed", "ignored", "waiting", "retrying", "failed", "discarded"]
 UNFINISHED: tuple[InboxState, ...] = ("waiting", "retrying", "failed")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from shared.inbox.messages import Message, Position
-from shared.inbox.models import UNFINISHED
+from .messages import Message, Position
+from .models import UNFINISHED
 
 
 @dataclass(slots=True)

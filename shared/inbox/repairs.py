@@ -8,14 +8,14 @@ from uuid import UUID
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, as_array, as_json, execute
-from shared.events.envelope import Envelope
-from shared.inbox import store
-from shared.inbox.messages import Lane, Message
-from shared.inbox.models import UNFINISHED
-from shared.inbox.ordering import LockedLane
-from shared.refusals import Conflict, NotFound
-from shared.runner.choice import Choice, Retried
+from ..database import Database, as_array, as_json, execute
+from ..events.envelope import Envelope
+from ..refusals import Conflict, NotFound
+from ..runner.choice import Choice, Retried
+from . import store
+from .messages import Lane, Message
+from .models import UNFINISHED
+from .ordering import LockedLane
 
 # A discard in bulk gives up this many in one transaction, so that it keeps no lane locked for long.
 DISCARD_BATCH = 500

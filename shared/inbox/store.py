@@ -8,11 +8,11 @@ from typing import Any
 from sqlalchemy import Row
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import as_array, as_json, execute, write_rows
-from shared.events.envelope import MAX_BATCH_BYTES, Envelope
-from shared.inbox.messages import Lane, Message, Position
-from shared.inbox.models import UNFINISHED
-from shared.inbox.ordering import LockedLane
+from ..database import as_array, as_json, execute, write_rows
+from ..events.envelope import MAX_BATCH_BYTES, Envelope
+from .messages import Lane, Message, Position
+from .models import UNFINISHED
+from .ordering import LockedLane
 
 # How many of a lane's unfinished messages are read at once.
 EVENTS_PER_LANE = 100

@@ -1,11 +1,11 @@
 """Timers, schedules and calls to the outside, whose database effects happen once."""
 
-from shared.database.staging import CannotStore
-from shared.jobs.running import Run, checkpoint, current
-from shared.jobs.worker import Worker
-from shared.jobs.writer import Job, add, cancel
-from shared.runner.call import Call
-from shared.runner.verdicts import CannotHandle, PauseType, RetryLater
+from ..database.staging import CannotStore
+from ..runner.call import Call
+from ..runner.verdicts import CannotHandle, PauseType, RetryLater
+from .running import Run, checkpoint, current
+from .worker import Worker
+from .writer import Job, add, cancel
 
 __all__ = [
     "Call",

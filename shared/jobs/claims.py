@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shared.database import Database, as_array, as_json
-from shared.ids import new_id
-from shared.origin import Origin
-from shared.runner.claims import LEASE_SECONDS, SUSPECT, Claim, Table
+from ..database import Database, as_array, as_json
+from ..ids import new_id
+from ..origin import Origin
+from ..runner.claims import LEASE_SECONDS, SUSPECT, Claim, Table
 
 JOBS = Table(
     name="worker_jobs",

@@ -11,23 +11,23 @@ import structlog
 from opentelemetry.trace import Span
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database
-from shared.database.limits import TimeLimits
-from shared.jobs import claims, limits, schedules
-from shared.jobs.claims import ClaimedJob, Wanted
-from shared.jobs.limits import Limiter
-from shared.jobs.running import Run, Running
-from shared.jobs.worker import JobType, Worker
-from shared.jobs.writer import Job
-from shared.origin import Origin
-from shared.runner.call import Around, CallDatabase
-from shared.runner.claims import Claim
-from shared.runner.executor import Executor
-from shared.runner.places import Places
-from shared.runner.verdicts import BreaksContract, Failure
-from shared.runner.work import PORTION_SECONDS, WorkType, read_payload
-from shared.runner.work_types import KnownTypes
-from shared.telemetry import metrics, tracing
+from ..database import Database
+from ..database.limits import TimeLimits
+from ..origin import Origin
+from ..runner.call import Around, CallDatabase
+from ..runner.claims import Claim
+from ..runner.executor import Executor
+from ..runner.places import Places
+from ..runner.verdicts import BreaksContract, Failure
+from ..runner.work import PORTION_SECONDS, WorkType, read_payload
+from ..runner.work_types import KnownTypes
+from ..telemetry import metrics, tracing
+from . import claims, limits, schedules
+from .claims import ClaimedJob, Wanted
+from .limits import Limiter
+from .running import Run, Running
+from .worker import JobType, Worker
+from .writer import Job
 
 log = structlog.get_logger()
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
-from shared.database import Database, as_json
-from shared.jobs import claims
-from shared.jobs.claims import DUE, NOT_STOPPED, WAITING, ClaimedJob, Wanted
-from shared.runner.claims import Claim
+from ..database import Database, as_json
+from ..runner.claims import Claim
+from . import claims
+from .claims import DUE, NOT_STOPPED, WAITING, ClaimedJob, Wanted
 
 # A start may follow a late one sooner by this much. Otherwise the time that claims take would lower the rate.
 SLACK_SECONDS = 0.025

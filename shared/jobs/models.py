@@ -6,7 +6,7 @@ from sqlalchemy import Index, Integer, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlmodel import SQLModel
 
-from shared.columns import BYTEWISE_TEXT, column, moment
+from ..columns import BYTEWISE_TEXT, column, moment
 
 JobState = Literal["scheduled", "running", "retrying", "done", "failed", "cancelled", "discarded"]
 

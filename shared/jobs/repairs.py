@@ -6,10 +6,10 @@ from uuid import UUID
 from sqlalchemy import Row
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, execute
-from shared.ids import new_id
-from shared.refusals import Conflict, NotFound
-from shared.runner.choice import Choice, Retried
+from ..database import Database, execute
+from ..ids import new_id
+from ..refusals import Conflict, NotFound
+from ..runner.choice import Choice, Retried
 
 _RETRY = """
 UPDATE worker_jobs

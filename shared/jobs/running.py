@@ -7,11 +7,11 @@ from uuid import UUID
 from pydantic_core import PydanticSerializationError, from_json
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from shared.database import as_json
-from shared.database.staging import AnySession, CannotStore
-from shared.jobs.claims import CHECKPOINTS
-from shared.origin import Origin
-from shared.runner.call import Call
+from ..database import as_json
+from ..database.staging import AnySession, CannotStore
+from ..origin import Origin
+from ..runner.call import Call
+from .claims import CHECKPOINTS
 
 # Progress is a place to go on from. It is written at every checkpoint, and read with every claim.
 MAX_PROGRESS_LENGTH = 64 * 1024

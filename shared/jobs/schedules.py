@@ -7,10 +7,10 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
-from shared.database import Database, as_json
-from shared.jobs.claims import ClaimedJob
-from shared.runner.claims import Claim
-from shared.runner.work_types import LIVE_SECONDS, KnownTypes
+from ..database import Database, as_json
+from ..runner.claims import Claim
+from ..runner.work_types import LIVE_SECONDS, KnownTypes
+from .claims import ClaimedJob
 
 _TICK_NAMESPACE = UUID(int=0)
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.jobs.limits import Limits
-from shared.jobs.schedules import Schedule
-from shared.jobs.writer import Job
-from shared.runner.work_types import version_of
-from shared.settings import SettingsError
+from ..runner.work_types import version_of
+from ..settings import SettingsError
+from .limits import Limits
+from .schedules import Schedule
+from .writer import Job
 
 J = TypeVar("J", bound=Job)
 JobFunction = Callable[[AsyncSession, J], Awaitable[None]]

@@ -9,14 +9,14 @@ from sqlalchemy import Connection, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from shared.database import as_json, staging
-from shared.database.sql import connection_of
-from shared.database.staging import CannotStore
-from shared.events import payloads
-from shared.ids import new_id
-from shared.jobs.running import own_id_with_key
-from shared.origin import Origin, inherited
-from shared.telemetry import tracing
+from ..database import as_json, staging
+from ..database.sql import connection_of
+from ..database.staging import CannotStore
+from ..events import payloads
+from ..ids import new_id
+from ..origin import Origin, inherited
+from ..telemetry import tracing
+from .running import own_id_with_key
 
 log = structlog.get_logger()
 

@@ -9,8 +9,8 @@ from alembic.config import Config
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
-from shared.refusals import Unavailable
-from shared.topology import Service
+from ..refusals import Unavailable
+from ..topology import Service
 
 
 class History(NamedTuple):

@@ -19,7 +19,7 @@ from psycopg import errors
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, event
 
-from shared.migrations.traffic import LOOK_EVERY_SECONDS, START_OF_TRANSACTION
+from .traffic import LOOK_EVERY_SECONDS, START_OF_TRANSACTION
 
 Cursor = psycopg.Cursor[Any]
 

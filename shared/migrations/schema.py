@@ -12,14 +12,14 @@ from alembic.script import ScriptDirectory
 from psycopg import sql
 from sqlalchemy import Connection, NullPool, create_engine, inspect
 
-from shared.database import Database
-from shared.database.engine import check_version, connection_string
-from shared.database.errors import is_contention
-from shared.migrations import traffic
-from shared.migrations.history import SHARED, History, history_of, is_behind, lineage
-from shared.migrations.progress import Progress
-from shared.refusals import Unavailable
-from shared.topology import Service
+from ..database import Database
+from ..database.engine import check_version, connection_string
+from ..database.errors import is_contention
+from ..refusals import Unavailable
+from ..topology import Service
+from . import traffic
+from .history import SHARED, History, history_of, is_behind, lineage
+from .progress import Progress
 
 __all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "only_migration", "upgrade"]
 

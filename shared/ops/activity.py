@@ -9,12 +9,12 @@ from uuid import UUID
 
 from pydantic import BaseModel, Field
 
-from shared.database import Database
-from shared.ops.schemas import Box
-from shared.ops.status import FIRST_JOBS
-from shared.runner import work_types
-from shared.runner.work_types import Kind
-from shared.topology import Service
+from ..database import Database
+from ..runner import work_types
+from ..runner.work_types import Kind
+from ..topology import Service
+from .schemas import Box
+from .status import FIRST_JOBS
 
 # A rate is counted among this many rows at most. Beyond that it is worked out from the time that they span.
 RATE_ROWS = 2000

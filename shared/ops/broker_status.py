@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
-from shared.broker import queues
-from shared.broker.connection import BrokerConnection, BrokerError, connect
-from shared.runtime.process import Runtime
-from shared.topology import Service
+from ..broker import queues
+from ..broker.connection import BrokerConnection, BrokerError, connect
+from ..runtime.process import Runtime
+from ..topology import Service
 
 # A scrape must answer within a second, with or without the broker's figures. A busy process allows it more.
 BROKER_STATUS_SECONDS = 0.8

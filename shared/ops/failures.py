@@ -5,9 +5,9 @@ from uuid import UUID
 
 from pydantic import BaseModel, Field
 
-from shared.database import Database
-from shared.runner.choice import CAUSE, IS_FAILING
-from shared.runner.work_types import Kind
+from ..database import Database
+from ..runner.choice import CAUSE, IS_FAILING
+from ..runner.work_types import Kind
 
 # Finding the causes of this many different errors takes a second or two, and a statement has five.
 MAX_GROUPED = 100_000

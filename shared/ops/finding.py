@@ -3,10 +3,10 @@
 import re
 from uuid import UUID
 
-from shared.database import Database
-from shared.inbox.messages import row_id_of
-from shared.ops.schemas import Found
-from shared.topology import Service
+from ..database import Database
+from ..inbox.messages import row_id_of
+from ..topology import Service
+from .schemas import Found
 
 _UUID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(?![0-9a-f])", re.IGNORECASE)
 _AROUND = " \"'`“”‘’«»()[]{}<>.,;:!?"  # noqa: RUF001

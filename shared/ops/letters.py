@@ -8,14 +8,14 @@ from typing import Annotated
 from aio_pika.abc import AbstractIncomingMessage
 from pydantic import Field, TypeAdapter
 
-from shared.broker import dead_letters, queues
-from shared.broker.connection import BrokerConnection, connect
-from shared.database.engine import REPAIR_LIMITS
-from shared.inbox import consumer
-from shared.ops.schemas import DeadLetter, DeadLetters
-from shared.runtime.process import Runtime
-from shared.telemetry.errors import describe
-from shared.web.paging import PAGE_BYTES, PageRequest, cursor_for
+from ..broker import dead_letters, queues
+from ..broker.connection import BrokerConnection, connect
+from ..database.engine import REPAIR_LIMITS
+from ..inbox import consumer
+from ..runtime.process import Runtime
+from ..telemetry.errors import describe
+from ..web.paging import PAGE_BYTES, PageRequest, cursor_for
+from .schemas import DeadLetter, DeadLetters
 
 # A look or a requeue waits this long for the one before it.
 DEAD_LETTERS_WAIT_SECONDS = 20

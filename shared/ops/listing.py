@@ -11,16 +11,16 @@ from sqlmodel import SQLModel, col
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select
 
-from shared.events.envelope import MAX_EVENT_BYTES, Envelope
-from shared.inbox.models import InboxMessage
-from shared.jobs.models import StoredJob
-from shared.ops.schemas import InboxEntry, JobEntry, OriginEntry, OutboxEntry
-from shared.ops.status import FIRST_JOBS
-from shared.origin import Origin
-from shared.outbox.models import OutboxMessage
-from shared.runner.choice import CAUSE, IS_FAILING
-from shared.values import Moment, spellings
-from shared.web.paging import Keyset, Page, PageRequest
+from ..events.envelope import MAX_EVENT_BYTES, Envelope
+from ..inbox.models import InboxMessage
+from ..jobs.models import StoredJob
+from ..origin import Origin
+from ..outbox.models import OutboxMessage
+from ..runner.choice import CAUSE, IS_FAILING
+from ..values import Moment, spellings
+from ..web.paging import Keyset, Page, PageRequest
+from .schemas import InboxEntry, JobEntry, OriginEntry, OutboxEntry
+from .status import FIRST_JOBS
 
 SHOWN_OF_LARGE_PAYLOAD = 10_000
 

@@ -7,12 +7,22 @@ from uuid import UUID
 from fastapi import Query, Request, Response
 from pydantic import TypeAdapter
 
-from shared.events.envelope import MAX_EVENT_BYTES
-from shared.inbox import gaps
-from shared.inbox.models import InboxState
-from shared.jobs.models import JobState
-from shared.ops import activity, failures, finding, letters, listing, peers, status
-from shared.ops.schemas import (
+from ..events.envelope import MAX_EVENT_BYTES
+from ..inbox import gaps
+from ..inbox.models import InboxState
+from ..jobs.models import JobState
+from ..outbox import repairs as outbox_repairs
+from ..outbox.models import OutboxState
+from ..refusals import Invalid
+from ..runner.work_types import Kind
+from ..runtime.process import Runtime
+from ..topology import Service
+from ..values import Moment, Name, Text
+from ..web.auth import Caller
+from ..web.paging import Page, PageDep, cursor_for
+from ..web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
+from . import activity, failures, finding, letters, listing, peers, status
+from .schemas import (
     About,
     Count,
     DeadLetters,
@@ -25,16 +35,6 @@ from shared.ops.schemas import (
     SequenceNumber,
     TypeName,
 )
-from shared.outbox import repairs as outbox_repairs
-from shared.outbox.models import OutboxState
-from shared.refusals import Invalid
-from shared.runner.work_types import Kind
-from shared.runtime.process import Runtime
-from shared.topology import Service
-from shared.values import Moment, Name, Text
-from shared.web.auth import Caller
-from shared.web.paging import Page, PageDep, cursor_for
-from shared.web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
 
 router = secured_router("ops", "ops:read", prefix="/ops", tag="ops")
 

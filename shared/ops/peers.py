@@ -9,10 +9,10 @@ import httpx
 from fastapi import Request, Response
 from pydantic_core import from_json
 
-from shared.refusals import NotFound, Unavailable
-from shared.runtime.process import Runtime
-from shared.settings import Settings
-from shared.web.paging import PAGE_BYTES
+from ..refusals import NotFound, Unavailable
+from ..runtime.process import Runtime
+from ..settings import Settings
+from ..web.paging import PAGE_BYTES
 
 # Well within the console's own limit, so that a silent peer is never taken for a silent service.
 PEER_ANSWER_SECONDS = 8

@@ -8,12 +8,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from shared.migrations import schema
-from shared.ops import scrape
-from shared.refusals import Forbidden, Unauthenticated, Unavailable
-from shared.runtime.process import Runtime
-from shared.web import problems
-from shared.web.routing import RuntimeDep
+from ..migrations import schema
+from ..refusals import Forbidden, Unauthenticated, Unavailable
+from ..runtime.process import Runtime
+from ..web import problems
+from ..web.routing import RuntimeDep
+from . import scrape
 
 router = APIRouter(tags=["probes"])
 

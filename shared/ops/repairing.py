@@ -7,12 +7,22 @@ from uuid import UUID
 import structlog
 from fastapi import Request, Response
 
-from shared.inbox import gaps
-from shared.inbox import repairs as inbox_repairs
-from shared.jobs import repairs as job_repairs
-from shared.ops import letters, listing, peers
-from shared.ops.looking import subscriber_named
-from shared.ops.schemas import (
+from ..inbox import gaps
+from ..inbox import repairs as inbox_repairs
+from ..jobs import repairs as job_repairs
+from ..outbox import repairs as outbox_repairs
+from ..refusals import NotFound
+from ..runner import work_types
+from ..runner.choice import Retried
+from ..runner.work_types import Kind
+from ..runtime.process import Runtime
+from ..web import problems
+from ..web.auth import Caller
+from ..web.paging import Item, Page, PageRequest
+from ..web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
+from . import letters, listing, peers
+from .looking import subscriber_named
+from .schemas import (
     Count,
     DiscardJobs,
     DiscardMessages,
@@ -27,16 +37,6 @@ from shared.ops.schemas import (
     ShownLetters,
     SkipGaps,
 )
-from shared.outbox import repairs as outbox_repairs
-from shared.refusals import NotFound
-from shared.runner import work_types
-from shared.runner.choice import Retried
-from shared.runner.work_types import Kind
-from shared.runtime.process import Runtime
-from shared.web import problems
-from shared.web.auth import Caller
-from shared.web.paging import Item, Page, PageRequest
-from shared.web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
 
 log = structlog.get_logger()
 router = secured_router("ops", prefix="/ops", tag="ops")

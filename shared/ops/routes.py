@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from shared.ops import looking, repairing
+from . import looking, repairing
 
 router = APIRouter()
 router.include_router(looking.router)

@@ -4,13 +4,13 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from shared.inbox.models import InboxState
-from shared.jobs.models import JobState
-from shared.outbox.models import OutboxState
-from shared.runner.choice import Choice
-from shared.values import Moment, Name, Text
-from shared.web.paging import Page
-from shared.web.routing import RequestBody
+from ..inbox.models import InboxState
+from ..jobs.models import JobState
+from ..outbox.models import OutboxState
+from ..runner.choice import Choice
+from ..values import Moment, Name, Text
+from ..web.paging import Page
+from ..web.routing import RequestBody
 
 Box = Literal["outbox", "inbox", "jobs"]
 TypeName = Annotated[Name, AfterValidator(str.strip), Field(examples=["invoice.paid.v1"])]

@@ -6,10 +6,10 @@ import psycopg
 from prometheus_client import REGISTRY, CollectorRegistry, Gauge, generate_latest
 from sqlalchemy import exc as sqlalchemy_errors
 
-from shared.database.errors import is_contention, sqlstate
-from shared.ops import snapshots, status
-from shared.ops.broker_status import of_broker
-from shared.runtime.process import Runtime
+from ..database.errors import is_contention, sqlstate
+from ..runtime.process import Runtime
+from . import snapshots, status
+from .broker_status import of_broker
 
 # A gauge's name, its meaning, and its value: a number, the pauses that each give one, or none.
 Readings = list[tuple[str, str, float | list[status.Pause] | None]]

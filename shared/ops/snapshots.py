@@ -3,7 +3,7 @@
 import time
 from weakref import WeakKeyDictionary
 
-from shared.database import Database
+from ..database import Database
 
 # A snapshot counts if it is on this database, or a standby's. A transaction that has written counts on any database.
 # A vacuum has a snapshot too, but holds nothing back.

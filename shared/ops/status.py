@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
 
-from shared.database import Database, execute
-from shared.ops import peers
-from shared.ops.broker_status import BrokerStatus, of_broker
-from shared.outbox import cdc
-from shared.runner.work_types import Kind
-from shared.runtime.process import Runtime
-from shared.topology import Service, topic_of
+from ..database import Database, execute
+from ..outbox import cdc
+from ..runner.work_types import Kind
+from ..runtime.process import Runtime
+from ..topology import Service, topic_of
+from . import peers
+from .broker_status import BrokerStatus, of_broker
 
 # Counting takes as long as there are jobs, so a count that is large is taken only this often.
 LARGE_COUNT_FRESH_SECONDS = 30

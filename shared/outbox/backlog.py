@@ -5,7 +5,7 @@ import time
 from collections.abc import Container, Iterable
 from itertools import islice
 
-from shared.database import Database
+from ..database import Database
 
 # The longest that an event waits when no commit or stream has named its lane.
 RELAY_POLL_SECONDS = 1.0

@@ -8,13 +8,13 @@ import psycopg
 import structlog
 from psycopg.conninfo import make_conninfo
 
-from shared.database import Database
-from shared.database.limits import CLIENT_CHECK_SECONDS
-from shared.database.watchdog import Watchdog
-from shared.outbox.backlog import Backlog
-from shared.outbox.models import lane_of
-from shared.outbox.replication import STREAM_SILENCE_SECONDS, ReplicationStream, inserted_columns
-from shared.runner.waiting import wait_for
+from ..database import Database
+from ..database.limits import CLIENT_CHECK_SECONDS
+from ..database.watchdog import Watchdog
+from ..runner.waiting import wait_for
+from .backlog import Backlog
+from .models import lane_of
+from .replication import STREAM_SILENCE_SECONDS, ReplicationStream, inserted_columns
 
 log = structlog.get_logger()
 

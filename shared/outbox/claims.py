@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import NamedTuple
 from uuid import UUID
 
-from shared.database import Database, as_array, as_json
-from shared.events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES
+from ..database import Database, as_array, as_json
+from ..events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES
 
 # Between tries of an event that the broker refuses.
 RELAY_MAX_BACKOFF_SECONDS = 8

@@ -6,7 +6,7 @@ from sqlalchemy import BigInteger, CheckConstraint, Index, Integer, Text, Uuid, 
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlmodel import SQLModel
 
-from shared.columns import BYTEWISE_TEXT, column, generated, moment
+from ..columns import BYTEWISE_TEXT, column, generated, moment
 
 OutboxState = Literal["pending", "published", "failed", "discarded"]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from shared.database import Database, as_json
-from shared.outbox.claims import Claimed
-from shared.topology import topic_of
+from ..database import Database, as_json
+from ..topology import topic_of
+from .claims import Claimed
 
 # One statement, so a row that retention is moving to outbox_positions is seen in one table or the other.
 _RECORDS = """

@@ -9,20 +9,20 @@ from uuid import UUID
 
 import structlog
 
-from shared.broker import queues
-from shared.broker.connection import BrokerConnection, BrokerError, connect
-from shared.broker.publishing import Outgoing, publish
-from shared.database import Database
-from shared.events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
-from shared.ids import new_id
-from shared.origin import Origin
-from shared.outbox import claims, predecessors, wire
-from shared.outbox.backlog import Backlog
-from shared.outbox.claims import Claimed
-from shared.runner.waiting import wait_for
-from shared.settings import RelaySettings
-from shared.telemetry import metrics, tracing
-from shared.topology import EXCHANGE, Service
+from ..broker import queues
+from ..broker.connection import BrokerConnection, BrokerError, connect
+from ..broker.publishing import Outgoing, publish
+from ..database import Database
+from ..events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
+from ..ids import new_id
+from ..origin import Origin
+from ..runner.waiting import wait_for
+from ..settings import RelaySettings
+from ..telemetry import metrics, tracing
+from ..topology import EXCHANGE, Service
+from . import claims, predecessors, wire
+from .backlog import Backlog
+from .claims import Claimed
 
 log = structlog.get_logger()
 

@@ -6,9 +6,9 @@ from uuid import UUID
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, execute
-from shared.refusals import Conflict, NotFound
-from shared.topology import Service
+from ..database import Database, execute
+from ..refusals import Conflict, NotFound
+from ..topology import Service
 
 _AFRESH = "failed_at = NULL, attempts = 0, last_error = NULL, lease_token = NULL, available_at = now()"
 

@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 from psycopg.pq import ExecStatus
 
-from shared.runner.waiting import wait_for
+from ..runner.waiting import wait_for
 
 # The CDC reader reports this often, and each end drops the other after this much silence.
 STREAM_REPORT_SECONDS = 1.0

@@ -2,10 +2,10 @@
 
 from pydantic_core import to_json
 
-from shared.broker.publishing import Outgoing
-from shared.origin import Origin, encode_baggage
-from shared.outbox.claims import Claimed
-from shared.topology import Service
+from ..broker.publishing import Outgoing
+from ..origin import Origin, encode_baggage
+from ..topology import Service
+from .claims import Claimed
 
 MAX_ROUTING_KEY_BYTES = 255
 

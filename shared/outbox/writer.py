@@ -8,14 +8,14 @@ from sqlalchemy import Connection, Engine, inspect, text
 from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
 
-from shared.database import as_json, staging
-from shared.database.staging import CannotStore
-from shared.events import Event, payloads
-from shared.events.envelope import log_fields
-from shared.ids import new_id
-from shared.origin import Origin, inherited
-from shared.telemetry import tracing
-from shared.topology import EXCHANGE
+from ..database import as_json, staging
+from ..database.staging import CannotStore
+from ..events import Event, payloads
+from ..events.envelope import log_fields
+from ..ids import new_id
+from ..origin import Origin, inherited
+from ..telemetry import tracing
+from ..topology import EXCHANGE
 
 log = structlog.get_logger()
 

@@ -23,19 +23,19 @@ from sqlalchemy.exc import InvalidRequestError, PendingRollbackError
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, as_array, as_json
-from shared.database.engine import ConnectionState, Driver
-from shared.database.errors import DISK_FULL, TRANSACTION_ABORTED, is_contention, sqlstate
-from shared.database.limits import TimeLimits
-from shared.database.watchdog import Watchdog, hang_up, is_waiting
-from shared.runner.claims import Claim, Record, Table
-from shared.runner.guard import Guard, refusal
-from shared.runner.places import MustGiveWay
-from shared.runner.session import CallSession
-from shared.runner.stack import traceback_of_waiting
-from shared.runner.verdicts import CannotHandle, Failure, LeaseLost, Paused, RetryLater
-from shared.runner.work_types import KnownTypes
-from shared.telemetry.errors import describe
+from ..database import Database, as_array, as_json
+from ..database.engine import ConnectionState, Driver
+from ..database.errors import DISK_FULL, TRANSACTION_ABORTED, is_contention, sqlstate
+from ..database.limits import TimeLimits
+from ..database.watchdog import Watchdog, hang_up, is_waiting
+from ..telemetry.errors import describe
+from .claims import Claim, Record, Table
+from .guard import Guard, refusal
+from .places import MustGiveWay
+from .session import CallSession
+from .stack import traceback_of_waiting
+from .verdicts import CannotHandle, Failure, LeaseLost, Paused, RetryLater
+from .work_types import KnownTypes
 
 log = structlog.get_logger()
 

@@ -8,8 +8,8 @@ from uuid import UUID
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from shared.database import Database, as_array, as_json
-from shared.origin import Origin
+from ..database import Database, as_array, as_json
+from ..origin import Origin
 
 # How long the work of a dead process waits. A live one renews its leases, and can miss several renewals.
 LEASE_SECONDS = 10

@@ -21,20 +21,20 @@ import structlog
 from opentelemetry.trace import Span
 from prometheus_client import Counter, Histogram
 
-from shared.database import Database
-from shared.origin import Origin, begin_call
-from shared.runner import claims, work_types
-from shared.runner.call import Around, Call, CallDatabase, Surroundings
-from shared.runner.claims import LEASE_SECONDS, Claim, Outcome, Record, T, Table
-from shared.runner.places import never
-from shared.runner.renewal import renewing
-from shared.runner.stack import last_line_in
-from shared.runner.verdicts import BreaksContract, CannotHandle, Failure, LeaseLost, Paused, PauseType
-from shared.runner.waiting import wait_for
-from shared.runner.work import WorkType
-from shared.runner.work_types import KnownTypes
-from shared.telemetry import logs, tracing
-from shared.telemetry.errors import describe
+from ..database import Database
+from ..origin import Origin, begin_call
+from ..telemetry import logs, tracing
+from ..telemetry.errors import describe
+from . import claims, work_types
+from .call import Around, Call, CallDatabase, Surroundings
+from .claims import LEASE_SECONDS, Claim, Outcome, Record, T, Table
+from .places import never
+from .renewal import renewing
+from .stack import last_line_in
+from .verdicts import BreaksContract, CannotHandle, Failure, LeaseLost, Paused, PauseType
+from .waiting import wait_for
+from .work import WorkType
+from .work_types import KnownTypes
 
 log = structlog.get_logger()
 

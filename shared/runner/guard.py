@@ -3,8 +3,8 @@
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection
 
-from shared.database.engine import driver_of
-from shared.runner.verdicts import CannotHandle
+from ..database.engine import driver_of
+from .verdicts import CannotHandle
 
 # PostgreSQL runs a held cursor at the commit, and this one fails. So nothing can commit until `end_call` closes it.
 _DECLARE = "DECLARE commit_guard CURSOR WITH HOLD FOR SELECT current_setting('only its session may commit this')"

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shared.database import Database
-from shared.runner.claims import LEASE_SECONDS, Claim, Table, renew
+from ..database import Database
+from .claims import LEASE_SECONDS, Claim, Table, renew
 
 LOOK_SECONDS = 0.5
 # Most work is over sooner, and needs no renewal.

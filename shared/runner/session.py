@@ -6,10 +6,10 @@ from typing import Any, Self
 from sqlalchemy import Connection
 from sqlalchemy.orm import SessionTransaction
 
-from shared.database import staging
-from shared.database.engine import ServiceSession
-from shared.database.sql import connection_of
-from shared.runner.guard import Guard
+from ..database import staging
+from ..database.engine import ServiceSession
+from ..database.sql import connection_of
+from .guard import Guard
 
 
 class CallSession(ServiceSession):

@@ -7,14 +7,14 @@ from typing import Any, Generic
 from pydantic import ValidationError
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.events import payloads
-from shared.events.payloads import M
-from shared.origin import Origin
-from shared.runner.call import CallDatabase
-from shared.runner.claims import Claim, T
-from shared.runner.places import SLOW_SECONDS, Places
-from shared.runner.verdicts import BreaksContract
-from shared.telemetry.errors import describe
+from ..events import payloads
+from ..events.payloads import M
+from ..origin import Origin
+from ..telemetry.errors import describe
+from .call import CallDatabase
+from .claims import Claim, T
+from .places import SLOW_SECONDS, Places
+from .verdicts import BreaksContract
 
 # Work is taken in portions that last about this long: a list for one call, or the jobs that are claimed ahead.
 PORTION_SECONDS = 0.5

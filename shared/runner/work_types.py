@@ -15,10 +15,10 @@ from sqlalchemy import Text
 from sqlmodel import SQLModel
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.columns import BYTEWISE_TEXT, column, moment
-from shared.database import Database, as_json, execute
-from shared.refusals import NotFound
-from shared.runner.waiting import wait_for
+from ..columns import BYTEWISE_TEXT, column, moment
+from ..database import Database, as_json, execute
+from ..refusals import NotFound
+from .waiting import wait_for
 
 Kind = Literal["inbox", "jobs"]
 

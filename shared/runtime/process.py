@@ -8,27 +8,27 @@ from typing import Any
 
 import structlog
 
-from shared.database import Database
-from shared.inbox import Inbox
-from shared.inbox.consumer import Consumer
-from shared.inbox.dispatcher import InboxDispatcher
-from shared.jobs import Worker
-from shared.jobs import writer as job_writer
-from shared.jobs.dispatcher import JobDispatcher
-from shared.migrations import schema
-from shared.outbox import writer as event_writer
-from shared.outbox.cdc import ChangeStream
-from shared.outbox.relay import Relay
-from shared.resources import RESOURCES
-from shared.runner.call import Around
-from shared.runner.executor import Executor
-from shared.runner.waiting import wait_for
-from shared.runner.work_types import KnownTypes
-from shared.runtime import retention, shutdown
-from shared.runtime.supervisor import supervise
-from shared.settings import RelaySettings, Settings
-from shared.telemetry import logs, tracing
-from shared.topology import Service
+from ..database import Database
+from ..inbox import Inbox
+from ..inbox.consumer import Consumer
+from ..inbox.dispatcher import InboxDispatcher
+from ..jobs import Worker
+from ..jobs import writer as job_writer
+from ..jobs.dispatcher import JobDispatcher
+from ..migrations import schema
+from ..outbox import writer as event_writer
+from ..outbox.cdc import ChangeStream
+from ..outbox.relay import Relay
+from ..resources import RESOURCES
+from ..runner.call import Around
+from ..runner.executor import Executor
+from ..runner.waiting import wait_for
+from ..runner.work_types import KnownTypes
+from ..settings import RelaySettings, Settings
+from ..telemetry import logs, tracing
+from ..topology import Service
+from . import retention, shutdown
+from .supervisor import supervise
 
 log = structlog.get_logger()
 

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from shared.database import Database
-from shared.runner.waiting import wait_for
-from shared.telemetry import metrics
+from ..database import Database
+from ..runner.waiting import wait_for
+from ..telemetry import metrics
 
 # Between sweeps for rows that retention may remove.
 MAX_RETENTION_PAUSE_SECONDS = 30

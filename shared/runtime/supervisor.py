@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from shared.runner.waiting import wait_for
-from shared.telemetry.errors import describe
+from ..runner.waiting import wait_for
+from ..telemetry.errors import describe
 
 log = structlog.get_logger()
 

@@ -8,11 +8,11 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import Lifespan
 
-from shared.inbox import Inbox
-from shared.jobs import Worker
-from shared.resources import RESOURCES
-from shared.runner.call import Around
-from shared.settings import Settings
+from ..inbox import Inbox
+from ..jobs import Worker
+from ..resources import RESOURCES
+from ..runner.call import Around
+from ..settings import Settings
 
 
 @dataclass(frozen=True)

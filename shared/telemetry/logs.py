@@ -14,8 +14,8 @@ from opentelemetry import trace
 from pydantic_core import to_json
 from structlog.typing import EventDict, WrappedLogger
 
-from shared.telemetry import tracing
-from shared.telemetry.errors import describe, traceback_of
+from . import tracing
+from .errors import describe, traceback_of
 
 _HANDLER_NAME = "json-lines"
 # An error that keeps coming from one place has a line each time, and its traceback this often.

@@ -14,7 +14,7 @@ from pathlib import Path
 import rattler
 from rich.console import Console
 
-from shared.testing.processes import LaunchError, run
+from .processes import LaunchError, run
 
 # PostgreSQL's and RabbitMQ's. conda-forge has no RabbitMQ 4.0.
 VERSIONS = {"newest": ("18", "4.2"), "oldest": ("14", "4.1")}

@@ -11,13 +11,13 @@ import httpx
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shared.database import Database
-from shared.runtime.process import Runtime
-from shared.settings import Settings, TokenSettings
-from shared.testing.deployment import TOKEN_SECONDS
-from shared.topology import Service
-from shared.web.auth import Authenticator, issue_token
-from shared.web.visit import Capacity
+from ..database import Database
+from ..runtime.process import Runtime
+from ..settings import Settings, TokenSettings
+from ..topology import Service
+from ..web.auth import Authenticator, issue_token
+from ..web.visit import Capacity
+from .deployment import TOKEN_SECONDS
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any, Self
 import httpx
 from pydantic import SecretStr
 
-from shared.settings import TokenSettings
-from shared.testing import postgres
-from shared.testing.ports import LOOPBACK, free_port
-from shared.testing.processes import Process
-from shared.testing.servers import Servers, stored_secret
-from shared.topology import Service, listed_services
-from shared.web.auth import issue_token
+from ..settings import TokenSettings
+from ..topology import Service, listed_services
+from ..web.auth import issue_token
+from . import postgres
+from .ports import LOOPBACK, free_port
+from .processes import Process
+from .servers import Servers, stored_secret
 
 TOKEN_SECONDS = 24 * 3600
 

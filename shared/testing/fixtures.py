@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from shared.inbox import Inbox
-from shared.jobs import Worker
-from shared.testing.deployment import Deployment
-from shared.testing.harness import Harness
-from shared.testing.processes import Process
-from shared.testing.servers import Servers, throwaway
-from shared.topology import listed_services
+from ..inbox import Inbox
+from ..jobs import Worker
+from ..topology import listed_services
+from .deployment import Deployment
+from .harness import Harness
+from .processes import Process
+from .servers import Servers, throwaway
 
 
 def pytest_configure() -> None:

@@ -12,24 +12,24 @@ import httpx
 from fastapi import FastAPI
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database import Database, as_json
-from shared.events import Event, payloads
-from shared.ids import new_id
-from shared.inbox import Inbox
-from shared.inbox.consumer import HELD_PAUSE_SECONDS
-from shared.inbox.dispatcher import InboxDispatcher
-from shared.inbox.messages import Message
-from shared.jobs import Worker
-from shared.jobs.dispatcher import JobDispatcher
-from shared.jobs.writer import LIMITS
-from shared.resources import RESOURCES
-from shared.runner.call import Around
-from shared.runner.executor import Executor
-from shared.runtime.wiring import Wiring
-from shared.settings import Settings
-from shared.testing.client import InProcess
-from shared.testing.postgres import query
-from shared.topology import Service, listed_services
+from ..database import Database, as_json
+from ..events import Event, payloads
+from ..ids import new_id
+from ..inbox import Inbox
+from ..inbox.consumer import HELD_PAUSE_SECONDS
+from ..inbox.dispatcher import InboxDispatcher
+from ..inbox.messages import Message
+from ..jobs import Worker
+from ..jobs.dispatcher import JobDispatcher
+from ..jobs.writer import LIMITS
+from ..resources import RESOURCES
+from ..runner.call import Around
+from ..runner.executor import Executor
+from ..runtime.wiring import Wiring
+from ..settings import Settings
+from ..topology import Service, listed_services
+from .client import InProcess
+from .postgres import query
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
-from shared.testing.binaries import program
-from shared.testing.ports import LOOPBACK, free_port
-from shared.testing.processes import Process, make_unprivileged_folder, run, unprivileged
+from .binaries import program
+from .ports import LOOPBACK, free_port
+from .processes import Process, make_unprivileged_folder, run, unprivileged
 
 _SETTINGS = {
     "listen_addresses": LOOPBACK,

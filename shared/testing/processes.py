@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from shared.testing import reaper
-from shared.testing.preloading import Forked
-from shared.testing.waiting import until
+from . import reaper
+from .preloading import Forked
+from .waiting import until
 
 NOBODY = 65534
 

@@ -10,14 +10,14 @@ from aio_pika import Message
 from aio_pika.abc import AbstractIncomingMessage, AbstractQueue
 from yarl import URL
 
-from shared.broker import queues
-from shared.broker.connection import BrokerConnection, BrokerError, connect
-from shared.broker.publishing import Outgoing, publish
-from shared.ids import new_id
-from shared.testing.binaries import program, search_path
-from shared.testing.ports import LOOPBACK, free_port, is_listening
-from shared.testing.processes import Process, run
-from shared.topology import EXCHANGE
+from ..broker import queues
+from ..broker.connection import BrokerConnection, BrokerError, connect
+from ..broker.publishing import Outgoing, publish
+from ..ids import new_id
+from ..topology import EXCHANGE
+from .binaries import program, search_path
+from .ports import LOOPBACK, free_port, is_listening
+from .processes import Process, run
 
 T = TypeVar("T")
 

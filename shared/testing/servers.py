@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shared.migrations import schema
-from shared.testing.ports import kept_port
-from shared.testing.postgres import Postgres
-from shared.testing.processes import LaunchError
-from shared.testing.rabbitmq import RabbitMQ
-from shared.topology import Service, listed_services
+from ..migrations import schema
+from ..topology import Service, listed_services
+from .ports import kept_port
+from .postgres import Postgres
+from .processes import LaunchError
+from .rabbitmq import RabbitMQ
 
 
 def stored_secret(path: Path) -> str:

@@ -7,8 +7,8 @@ from collections import deque
 from prometheus_client import Counter, Gauge
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.database.engine import POOL_WAIT_SECONDS
-from shared.refusals import Unavailable
+from ..database.engine import POOL_WAIT_SECONDS
+from ..refusals import Unavailable
 
 # How often the queue for the pool is checked for late requests, and its places for holders that do not use them.
 ADMISSION_CHECK_SECONDS = 0.05

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from shared.events import Event
-from shared.events.envelope import CONTENT_TYPE
-from shared.topology import EXCHANGE, Service
+from ..events import Event
+from ..events.envelope import CONTENT_TYPE
+from ..topology import EXCHANGE, Service
 
 _SCHEMAS = "#/components/schemas/"
 

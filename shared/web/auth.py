@@ -11,11 +11,11 @@ import jwt
 import structlog
 from pydantic import TypeAdapter, ValidationError
 
-from shared import PROJECT
-from shared.refusals import Unauthenticated, Unavailable
-from shared.settings import TokenSettings
-from shared.telemetry.errors import describe
-from shared.values import Name
+from .. import PROJECT
+from ..refusals import Unauthenticated, Unavailable
+from ..settings import TokenSettings
+from ..telemetry.errors import describe
+from ..values import Name
 
 log = structlog.get_logger()
 

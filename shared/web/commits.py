@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shared.web.visit import Visit
+from .visit import Visit
 
 
 class NotCommitted(Exception):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from shared.web.uploads import BODY_SECONDS
+from .uploads import BODY_SECONDS
 
 # For a request's head, then for its body, and for a client to take any of an answer. The 408 for a body comes first.
 STALL_SECONDS = BODY_SECONDS + 5

@@ -9,8 +9,8 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 from pydantic_core import to_json
 
-from shared.topology import Service
-from shared.web import asyncapi
+from ..topology import Service
+from . import asyncapi
 
 router = APIRouter(include_in_schema=False)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Header
 from pydantic import AfterValidator
 
-from shared.refusals import Invalid
+from ..refusals import Invalid
 
 REPLAYED = {"Idempotent-Replayed": "true"}
 MAX_KEY_LENGTH = 255

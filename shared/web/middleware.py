@@ -11,10 +11,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shared.settings import RelaySettings, Settings, SettingsError
-from shared.telemetry import metrics
-from shared.web.routing import has_body_limit
-from shared.web.visit import Capacity, Visit
+from ..settings import RelaySettings, Settings, SettingsError
+from ..telemetry import metrics
+from .routing import has_body_limit
+from .visit import Capacity, Visit
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 _REDIRECTS = range(300, 400)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import structlog
 
-from shared.database.errors import sqlstate
-from shared.runtime.supervisor import REPEAT_WARNING_SECONDS
-from shared.telemetry.errors import describe
+from ..database.errors import sqlstate
+from ..runtime.supervisor import REPEAT_WARNING_SECONDS
+from ..telemetry.errors import describe
 
 log = structlog.get_logger()
 

@@ -15,7 +15,7 @@ from sqlmodel import select
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select, SelectOfScalar
 
-from shared.refusals import Invalid
+from ..refusals import Invalid
 
 PAGE_BYTES = 4 * 1024 * 1024
 

@@ -14,11 +14,11 @@ from pydantic_core import to_json
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
-from shared.broker.connection import BrokerError
-from shared.database.errors import is_contention, is_outage, sqlstate
-from shared.refusals import Refusal
-from shared.telemetry.errors import describe
-from shared.web import outage_log
+from ..broker.connection import BrokerError
+from ..database.errors import is_contention, is_outage, sqlstate
+from ..refusals import Refusal
+from ..telemetry.errors import describe
+from . import outage_log
 
 log = structlog.get_logger()
 

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from shared.origin import origin
-from shared.refusals import Forbidden, Invalid, Refusal, UnsupportedMediaType
-from shared.runtime.process import Runtime
-from shared.web import problems
-from shared.web.auth import HOW_TO_GET_A_TOKEN, Caller
-from shared.web.visit import Visit
+from ..origin import origin
+from ..refusals import Forbidden, Invalid, Refusal, UnsupportedMediaType
+from ..runtime.process import Runtime
+from . import problems
+from .auth import HOW_TO_GET_A_TOKEN, Caller
+from .visit import Visit
 
 SECURITY_SCHEMES = {
     "bearer": {

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from starlette.types import Message, Receive
 
-from shared.refusals import Refusal, TooLarge, TooSlow
-from shared.web.admission import busy
+from ..refusals import Refusal, TooLarge, TooSlow
+from .admission import busy
 
 # For a whole body to arrive: 1 MiB at 50 kB a second.
 BODY_SECONDS = 20

@@ -12,10 +12,10 @@ from prometheus_client import Gauge
 from sqlmodel.ext.asyncio.session import AsyncSession
 from starlette.types import Message, Receive, Scope
 
-from shared.database import Database
-from shared.database.uncommitted import has_uncommitted_changes
-from shared.web.admission import Admission
-from shared.web.uploads import Uploads
+from ..database import Database
+from ..database.uncommitted import has_uncommitted_changes
+from .admission import Admission
+from .uploads import Uploads
 
 # A waiting request keeps its parsed body, so it counts once more for each KiB of that.
 MAX_WAITING = 4000

@@ -5,7 +5,7 @@ from importlib.resources import files
 from fastapi import APIRouter, Response
 from fastapi.responses import RedirectResponse
 
-from shared.refusals import NotFound
+from ...refusals import NotFound
 
 router = APIRouter(include_in_schema=False)
 
