@@ -19,8 +19,8 @@ app = typer.Typer(
 )
 app.add_typer(serving.app)
 app.add_typer(developing.app)
-if tooling := of_the_example("tooling"):
-    app.add_typer(tooling.app)
+if shop := of_the_example("commands"):
+    app.add_typer(shop.app)
 
 
 def _print_version(is_wanted: bool) -> None:

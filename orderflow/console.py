@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from importlib import import_module
-from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, NoReturn
 
@@ -40,8 +40,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def of_the_example(name: str) -> ModuleType | None:
-    """A module of this package that a fork deletes with the example."""
-    return import_module(f"orderflow.{name}") if find_spec(f"orderflow.{name}") else None
+    """A module of `orderflow.shop`, unless the example has been removed."""
+    # By a file, since a checkout can keep the folder of a deleted package for its __pycache__.
+    has_example = (Path(__file__).parent / "shop" / "__init__.py").exists()
+    return import_module(f"orderflow.shop.{name}") if has_example else None
 
 
 def fail(message: str, code: int = 1) -> NoReturn:

@@ -1,6 +1,5 @@
 """The commands of the working day, which run on a developer's own machine."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -110,7 +109,7 @@ def contracts(
     raise typer.Exit(run(record=record, strict=strict))
 
 
-@app.command(hidden=not find_spec("orderflow.removal"))
+@app.command(hidden=not of_the_example("commands"))
 def remove_example() -> None:
     """Take out the orders and the warehouse, with all that is only theirs."""
     if removal := of_the_example("removal"):

@@ -13,7 +13,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def scene(servers, tmp_path):
     """A deployment that can also place orders, cause faults and check that all has settled."""
-    from orderflow.drills.scene import Options, Scene
+    from orderflow.shop.drills.scene import Options, Scene
 
     servers.reset()
     with Scene(servers, tmp_path, Options()) as empty:

@@ -1,6 +1,6 @@
 from order_service import service
 from order_service.schemas import NewOrder
-from orderflow.drills.scene import order_body
+from orderflow.shop.drills.scene import order_body
 
 
 async def place_order(session, customer="c-1"):

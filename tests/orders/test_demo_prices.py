@@ -1,4 +1,4 @@
-from orderflow.demo_prices import PRICES, list_in_a_new_shop
+from orderflow.shop.demo_prices import PRICES, list_in_a_new_shop
 from shared.contracts.services import SERVICES
 from tests.orders.placing import place_order
 

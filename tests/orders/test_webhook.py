@@ -11,7 +11,7 @@ from order_service import service
 from order_service.schemas import OrderView
 from order_service.settings import OrderSettings
 from order_service.webhook import retry_after
-from orderflow.drills.shop import Shop, status
+from orderflow.shop.drills.shop import Shop, status
 from shared.contracts import reservations
 from shared.contracts.services import SERVICES
 from shared.settings import SettingsError

@@ -1,7 +1,7 @@
 from functools import partial
 
-from orderflow.drills.scene import order_body
-from orderflow.drills.shop import Shop, status
+from orderflow.shop.drills.scene import order_body
+from orderflow.shop.drills.shop import Shop, status
 from shared.testing.waiting import until
 from tests.prometheus import scraping
 

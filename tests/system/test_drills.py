@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from orderflow.drills import chaos
-from orderflow.drills.catalogue import all_drills
-from orderflow.drills.scene import DrillFailed
+from orderflow.shop.drills import chaos
+from orderflow.shop.drills.catalogue import all_drills
+from orderflow.shop.drills.scene import DrillFailed
 
 DRILLS = all_drills()
 ALSO_WITH_CDC = ["crash-after-commit", "crash-before-marker", "lease-expiry", "reorder", "broker-data-loss"]

@@ -1,4 +1,4 @@
-from orderflow.drills.load import Load
+from orderflow.shop.drills.load import Load
 from shared.testing.waiting import until
 
 

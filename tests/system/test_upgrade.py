@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from orderflow.drills.scene import PLENTY, order_body
-from orderflow.drills.shop import Shop
+from orderflow.shop.drills.scene import PLENTY, order_body
+from orderflow.shop.drills.shop import Shop
 from shared.contracts.orders import OrderCancelRequested
 from shared.testing.harness import cloud_event
 from shared.testing.waiting import until

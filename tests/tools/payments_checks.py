@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import pytest
 
-from orderflow.drills.scene import order_body
+from orderflow.shop.drills.scene import order_body
 from shared.contracts.reservations import ReservationConfirmed, ReservationReleased
 from shared.testing.harness import cloud_event
 from shared.testing.waiting import until

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from orderflow.audit import reconcile
-from orderflow.audit.reconcile import Audit
-from orderflow.drills.crashes import PUBLISHED
-from orderflow.drills.load import Load
-from orderflow.drills.scene import WAREHOUSE
+from orderflow.shop.audit import reconcile
+from orderflow.shop.audit.reconcile import Audit
+from orderflow.shop.drills.crashes import PUBLISHED
+from orderflow.shop.drills.load import Load
+from orderflow.shop.drills.scene import WAREHOUSE
 from shared.testing.ports import free_port
 from tests.support import insert_event, orderflow
 

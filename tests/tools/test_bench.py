@@ -6,8 +6,8 @@ from itertools import cycle
 import pytest
 import typer
 
-from orderflow.bench import page, rounds, runner
-from orderflow.bench.results import Row
+from orderflow.shop.bench import page, rounds, runner
+from orderflow.shop.bench.results import Row
 from tests.support import ROOT
 
 
@@ -43,7 +43,7 @@ def test_only_a_ratio_that_is_too_close_to_call_gets_more_rounds(figures, asked,
 
 
 def test_performance_page_is_drawn_from_the_benchmarks_json():
-    drawn = page.render(ROOT / "docs")
-    assert "| relay | orderflow relay |" in drawn[ROOT / "docs/performance.md"]
+    drawn = page.render(ROOT / "docs/shop")
+    assert "| relay | orderflow relay |" in drawn[ROOT / "docs/shop/performance.md"]
     for path, content in drawn.items():
         assert path.read_text() == content

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 import yaml
 
-from orderflow.drills.catalogue import all_drills
-from orderflow.removal import PATHS
-from orderflow.removal.markers import without_marked
+from orderflow.shop.drills.catalogue import all_drills
+from orderflow.shop.removal import PATHS
+from orderflow.shop.removal.markers import without_marked
 from shared.testing.binaries import fetch
 from tests.support import ROOT
 from tests.test_dependencies import imported, names
@@ -53,7 +53,7 @@ def assert_absent(pattern, files):
     lines = [
         f"{name}: {line}" for name, text in files.items() for line in text.splitlines() if re.search(pattern, line)
     ]
-    assert not lines, "\n".join(["mark or reword these (see orderflow/removal/markers.py):", *lines])
+    assert not lines, "\n".join(["mark or reword these (see orderflow/shop/removal/markers.py):", *lines])
 
 
 def dead_links(root):

@@ -1,7 +1,7 @@
 import json
 import re
 
-from orderflow.drills.catalogue import all_drills
+from orderflow.shop.drills.catalogue import all_drills
 from shared.settings import Settings
 from tests.support import ROOT, orderflow
 

@@ -70,7 +70,7 @@ def from_wheel(tmp_path_factory):
     run(BIN / "uv", "build", "--wheel", cwd=clone)
     wheel = next(clone.glob("dist/*.whl")).as_uri()
     commands = install(f"{PROJECT} @ {wheel}", folder / "venv")
-    run(commands / "python", "-c", "import order_service.main, orderflow.audit.report", cwd=folder)
+    run(commands / "python", "-c", "import order_service.main, orderflow.shop.audit.report", cwd=folder)
     assert "[local]" in run(commands / "orderflow", "up", cwd=folder, check=False).stderr
     return install(f"{PROJECT}[local] @ {wheel}", folder / "venv") / PROJECT
 

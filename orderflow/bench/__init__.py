@@ -1,1 +1,0 @@
-"""`orderflow bench`: each contender in turn on one throwaway stack. docs/performance.md has the method."""

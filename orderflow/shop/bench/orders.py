@@ -1,0 +1,123 @@
+"""Orders over HTTP: the route alone, the route under overload, and one order on an idle system."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+
+import uvloop
+
+from orderflow.shop.bench.client import Client, connected
+from orderflow.shop.bench.crowd import CLIENTS, Tally, shop
+from orderflow.shop.bench.stand import LEAST_WORK, ORDERS, Stand
+from shared.testing.ports import free_port, is_listening
+from shared.testing.postgres import query
+from shared.testing.processes import LaunchError, Process
+from shared.testing.waiting import until
+
+CROWD = 1000
+IDLE_ORDERS = 40
+IDLE_PAUSE_SECONDS = 0.02
+READ_PAUSE_SECONDS = 0.002
+
+
+@contextmanager
+def serving(stand: Stand, module: str, url: str) -> Iterator[tuple[int, Process]]:
+    """A baseline that answers HTTP, with its port."""
+    port = free_port()
+    with stand.baseline(module, url, port=port) as process:
+        process.wait_until(f"{module} to listen", lambda: is_listening(port))
+        yield port, process
+
+
+def customer_token(stand: Stand) -> str:
+    return stand.token("orders", "bench", "orders")
+
+
+def _place(port: int, token: str | None, url: str, orders: int, clients: int = CLIENTS) -> Tally:
+    stored = "SELECT count(*) FROM outbox_messages"
+    [(before,)] = query(url, stored)
+    tally = shop([port], token, orders, clients)
+    if (events := query(url, stored)[0][0] - before) != (accepted := len(tally.accepted) - 1):
+        raise LaunchError(f"{accepted} orders were accepted, but {events} events were stored")
+    return tally
+
+
+def api(stand: Stand) -> None:
+    """Neither relays meanwhile."""
+    plain = stand.row("plain SQLModel route", "orders/s")
+    ours = stand.row("POST /orders", "orders/s", plain, ("at least", 0.9))
+    orders, url = stand.spawn("orders", relay_mode="off"), stand.new_database("baseline")
+
+    def rate(port: int, token: str | None, url: str, count: int = stand.share(32)) -> float:
+        return _place(port, token, url, count).per_second(0, count)
+
+    with serving(stand, "plain_api", url) as (port, _):
+        turns = {
+            plain: partial(rate, port, None, url),
+            ours: partial(rate, orders.ready().port, customer_token(stand), stand.servers.database_url(ORDERS)),
+        }
+        for warm_up in turns.values():
+            warm_up(LEAST_WORK)
+        stand.compare(turns)
+
+
+def overload(stand: Stand) -> None:
+    """One replica, which relays as it goes. The first orders of a turn, while its clients arrive, are not timed."""
+    # A socket for each client, here and in the replica, is more than some systems allow by default.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CROWD), hard))
+    calm = stand.row(f"{CLIENTS} clients", "orders/s")
+    crowded = stand.row(f"{CROWD:,} clients", "orders/s", calm, ("at least", 0.8))
+    refused = stand.row(f"{CROWD:,} clients, requests refused", "%")
+    [orders] = stand.start("orders")
+
+    def rate(clients: int, count: int) -> float:
+        until("the relay to catch up", lambda: not stand.count("orders", "outbox_messages WHERE state = 'pending'"))
+        first, last = count // 4, count // 4 + count
+        tally = _place(orders.port, customer_token(stand), stand.servers.database_url(ORDERS), last, clients)
+        if clients == CROWD:
+            refused.record(100 * tally.refused_share(first, last))
+        return tally.per_second(first, last)
+
+    rate(CLIENTS, LEAST_WORK)
+    stand.compare(
+        {calm: partial(rate, CLIENTS, stand.share(32)), crowded: partial(rate, CROWD, max(stand.share(8), CROWD))}
+    )
+
+
+async def _milliseconds(client: Client, number: int, wanted: str, waiting: bool) -> float:
+    await asyncio.sleep(IDLE_PAUSE_SECONDS)
+    started = time.perf_counter()
+    order = await client.place(number, headers="Prefer: wait=10\r\n" if waiting else "")
+    while order["status"] != wanted:
+        if waiting or time.perf_counter() - started > 10:
+            raise LaunchError(f"the order is still {order['status']}")
+        await asyncio.sleep(READ_PAUSE_SECONDS)
+        order = await client.send(f"GET /orders/{order['id']}")
+    return 1000 * (time.perf_counter() - started)
+
+
+def median_milliseconds(port: int, token: str | None, wanted: str, *, waiting: bool = False) -> float:
+    async def one_by_one() -> float:
+        async with connected(port, token) as client:
+            return median([await _milliseconds(client, number, wanted, waiting) for number in range(IDLE_ORDERS)])
+
+    return uvloop.run(one_by_one())
+
+
+def round_trip(stand: Stand) -> None:
+    plain = stand.row("plain route, answered", "ms")
+    waiting = stand.row("one waiting POST until reserved", "ms", plain, ("at most", 9))
+    polling = stand.row("POST, then GETs until reserved", "ms", plain, ("at most", 9))
+    stand.stock_up()
+    orders, _ = stand.start("orders", "warehouse")
+    ours = partial(median_milliseconds, orders.port, customer_token(stand), "reserved")
+    with serving(stand, "plain_api", stand.new_database("baseline")) as (port, _):
+        theirs = partial(median_milliseconds, port, None, "created")
+        for warm_up in (ours, theirs):
+            warm_up()
+        stand.compare({waiting: partial(ours, waiting=True), plain: theirs, polling: ours})
