@@ -1,7 +1,6 @@
 """Connections to the broker."""
 
 import asyncio
-import logging
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -23,9 +22,6 @@ ANSWER_SECONDS = 15
 CLOSE_SECONDS = 1
 # In older versions a delivery limit of -1 means 0, so that one crash would dead-letter good messages.
 LEAST_RABBITMQ = 4
-
-# aiormq logs each failure with a traceback. Here a failure becomes a BrokerError, which the caller reports.
-logging.getLogger("aiormq").setLevel(logging.CRITICAL)
 
 
 class BrokerError(Exception):

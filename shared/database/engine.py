@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import psycopg
-from prometheus_client import Counter
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import TransactionStatus
 from pydantic_core import from_json, to_json
@@ -18,6 +17,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from sqlmodel import Session
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from ..telemetry import metrics
 from .errors import DISK_FULL, READ_ONLY, sqlstate
 from .limits import TimeLimits
 from .sql import Rows, rows_of
@@ -38,7 +38,7 @@ _URL_DEFAULTS = {
     "keepalives_count": 3,
 }
 
-_DISK_FULL_ERRORS = Counter("database_disk_full_errors", "Statements that failed because the database's disk is full")
+_DISK_FULL_ERRORS = metrics.counter("database_disk_full_errors", "Statements that met a full disk in the database")
 
 Driver = psycopg.AsyncConnection[Any]
 

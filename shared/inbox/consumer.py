@@ -5,7 +5,6 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-import structlog
 from aio_pika.abc import AbstractIncomingMessage
 
 from ..broker import queues, underlay
@@ -14,11 +13,10 @@ from ..events.envelope import MAX_BATCH_BYTES
 from ..settings import RelaySettings
 from ..telemetry import metrics
 from ..telemetry.errors import describe
+from ..telemetry.logs import log
 from ..topology import Service
 from .dispatcher import BATCH_SIZE, InboxDispatcher
 from .messages import Message
-
-log = structlog.get_logger()
 
 # The next batch arrives while this one is in the database.
 PREFETCH = 2 * BATCH_SIZE

@@ -9,7 +9,6 @@ from itertools import takewhile
 from math import inf
 from typing import NamedTuple
 
-import structlog
 from opentelemetry.trace import Span
 from sqlalchemy.exc import DBAPIError
 from sqlmodel.ext.asyncio.session import AsyncSession
@@ -30,14 +29,13 @@ from ..runner.work import WorkType
 from ..runner.work_types import version_of
 from ..settings import Settings
 from ..telemetry import metrics, tracing
+from ..telemetry.logs import log
 from ..topology import EXCHANGE, Service
 from . import claims, store
 from .handlers import Inbox, Registration
 from .joining import Subscription
 from .messages import Lane, Message, Position
 from .ordering import LockedLane
-
-log = structlog.get_logger()
 
 # The longest list that a batch handler gets, and the most messages that one transaction stores.
 BATCH_SIZE = 1000

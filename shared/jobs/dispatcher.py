@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from uuid import UUID
 
-import structlog
 from opentelemetry.trace import Span
 from sqlmodel.ext.asyncio.session import AsyncSession
 
@@ -22,14 +21,13 @@ from ..runner.verdicts import BreaksContract, Failure
 from ..runner.work import PORTION_SECONDS, WorkType, read_payload
 from ..runner.work_types import KnownTypes
 from ..telemetry import metrics, tracing
+from ..telemetry.logs import log
 from . import claims, limits, schedules
 from .claims import ClaimedJob, Wanted
 from .limits import Limiter
 from .running import Run, Running
 from .worker import JobType, Worker
 from .writer import Job
-
-log = structlog.get_logger()
 
 # The pause between a job's attempts triples from a second up to this: outside systems stay down for hours.
 MAX_BACKOFF_SECONDS = 6 * 3600

@@ -3,7 +3,6 @@
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
 
-import structlog
 from pydantic import BaseModel
 from sqlalchemy import Connection, text
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -16,9 +15,8 @@ from ..events import payloads
 from ..ids import new_id
 from ..origin import Origin, inherited
 from ..telemetry import tracing
+from ..telemetry.logs import log
 from .running import own_id_with_key
-
-log = structlog.get_logger()
 
 MAX_KEY_LENGTH = 255
 # In a session's info: a function to call when a job that is due has been added.

@@ -4,7 +4,6 @@ from typing import Any
 from urllib.parse import urlencode
 from uuid import UUID
 
-import structlog
 from fastapi import Request, Response
 
 from ..inbox import gaps
@@ -16,6 +15,7 @@ from ..runner import work_types
 from ..runner.choice import Retried
 from ..runner.work_types import Kind
 from ..runtime.process import Runtime
+from ..telemetry.logs import log
 from ..web import problems
 from ..web.auth import Caller
 from ..web.paging import Item, Page, PageRequest
@@ -38,7 +38,6 @@ from .schemas import (
     SkipGaps,
 )
 
-log = structlog.get_logger()
 router = secured_router("ops", prefix="/ops", tag="ops")
 
 _ONE = PageRequest(limit=1, cursor=None)

@@ -8,6 +8,7 @@ from sqlalchemy import exc as sqlalchemy_errors
 
 from ..database.errors import is_contention, sqlstate
 from ..runtime.process import Runtime
+from ..telemetry import metrics
 from . import snapshots, status
 from .broker_status import of_broker
 
@@ -79,4 +80,4 @@ async def render(runtime: Runtime) -> bytes:
                 by_type.labels(pause.type).set(pause.seconds)
         elif value is not None:
             Gauge(name, meaning, registry=registry).set(value)
-    return generate_latest(registry) + generate_latest(REGISTRY)
+    return generate_latest(registry) + generate_latest(metrics.REGISTRY) + generate_latest(REGISTRY)

@@ -5,18 +5,16 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import psycopg
-import structlog
 from psycopg.conninfo import make_conninfo
 
 from ..database import Database
 from ..database.limits import CLIENT_CHECK_SECONDS
 from ..database.watchdog import Watchdog
 from ..runner.waiting import wait_for
+from ..telemetry.logs import log
 from .backlog import Backlog
 from .models import lane_of
 from .replication import STREAM_SILENCE_SECONDS, ReplicationStream, inserted_columns
-
-log = structlog.get_logger()
 
 # How soon a standby takes over the stream.
 STREAM_STANDBY_SECONDS = 1
@@ -72,7 +70,7 @@ class ChangeStream:
             await self._stream_or_stand_by(stop)
         except Misconfigured as error:
             if str(error) != self.advice:
-                log.error(f"CDC cannot start, so the relay polls. {error}")
+                log.error(f"CDC cannot start, so the relay polls. {error}", error)
             self._enter("misconfigured", str(error))
             await wait_for(stop, STREAM_MISCONFIGURED_SECONDS)
         except Exception:

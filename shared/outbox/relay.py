@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
 
-import structlog
-
 from ..broker import queues
 from ..broker.connection import BrokerConnection, BrokerError, connect
 from ..broker.publishing import Outgoing, publish
@@ -19,12 +17,11 @@ from ..origin import Origin
 from ..runner.waiting import wait_for
 from ..settings import RelaySettings
 from ..telemetry import metrics, tracing
+from ..telemetry.logs import log
 from ..topology import EXCHANGE, Service
 from . import claims, predecessors, wire
 from .backlog import Backlog
 from .claims import Claimed
-
-log = structlog.get_logger()
 
 BATCH_SIZE = 500
 # With a backlog, one batch is claimed while another is at the broker and a third is marked.
@@ -137,7 +134,7 @@ class Relay:
                 sendable.append(row)
             except wire.Unsendable as error:
                 errors[row.id] = str(error)
-                log.error("event cannot be sent", event_id=row.id, subject=row.subject, error=str(error))
+                log.error("event cannot be sent", error, event_id=row.id, subject=row.subject)
         if errors:
             metrics.PUBLISH_FAILURES.inc(len(errors))
             await claims.fail(self._database, token, errors)
@@ -175,8 +172,8 @@ def _report_published(rows: list[Claimed], seconds_since_claim: float) -> None:
             metrics.PUBLISH_DELAY.observe(max(0, row.age_seconds) + seconds_since_claim)
     log.info(
         "event published",
-        for_each=[
+        for_each=(
             log_fields(row.id, row.type, row.subject, row.traceparent, Origin.from_stored(row.origin).fields())
             for row in rows
-        ],
+        ),
     )

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any, Protocol
 
-import structlog
 from sqlalchemy import Connection, Engine, inspect, text
 from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
@@ -15,9 +14,8 @@ from ..events.envelope import log_fields
 from ..ids import new_id
 from ..origin import Origin, inherited
 from ..telemetry import tracing
+from ..telemetry.logs import log
 from ..topology import EXCHANGE
-
-log = structlog.get_logger()
 
 # In a session's info: a function that is given the subjects of the events just committed.
 ON_COMMIT = "outbox.on_commit"
@@ -93,9 +91,9 @@ def _announce(session_info: dict[str, Any], rows: list[staging.Row]) -> None:
         wake_relay([row["subject"] for row in rows])
     log.info(
         "event committed",
-        for_each=[
+        for_each=(
             log_fields(row["id"], row["type"], row["subject"], row["traceparent"], row["origin"]) for row in rows
-        ],
+        ),
     )
 
 

@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-import structlog
 from psycopg import Error as DriverError
 from psycopg import IsolationLevel
 from sqlalchemy import Connection, event
@@ -28,7 +27,7 @@ from ..database.engine import ConnectionState, Driver
 from ..database.errors import DISK_FULL, TRANSACTION_ABORTED, is_contention, sqlstate
 from ..database.limits import TimeLimits
 from ..database.watchdog import Watchdog, hang_up, is_waiting
-from ..telemetry.errors import describe
+from ..telemetry.logs import log
 from .claims import Claim, Record, Table
 from .guard import Guard, refusal
 from .places import MustGiveWay
@@ -36,8 +35,6 @@ from .session import CallSession
 from .stack import traceback_of_waiting
 from .verdicts import CannotHandle, Failure, LeaseLost, Paused, RetryLater
 from .work_types import KnownTypes
-
-log = structlog.get_logger()
 
 # How often the time of a call is checked.
 WATCH_SECONDS = 0.25
@@ -222,7 +219,7 @@ class Call:
             await self.session.run_sync(self._commit)
         except BaseException as error:
             if self.is_committed:
-                log.error("an after_commit hook failed, and the commit stands", error=describe(error))
+                log.error("an after_commit hook failed, and the commit stands", error)
             failure = None if self.is_committed else self._verdict(error)
             await self.session.run_sync(self._discard)
             return failure

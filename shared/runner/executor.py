@@ -17,14 +17,14 @@ from functools import partial
 from math import inf
 from typing import ClassVar, Generic, TypeVar
 
-import structlog
 from opentelemetry.trace import Span
 from prometheus_client import Counter, Histogram
 
 from ..database import Database
 from ..origin import Origin, begin_call
 from ..telemetry import logs, tracing
-from ..telemetry.errors import describe
+from ..telemetry.errors import describe, describe_in_full
+from ..telemetry.logs import log
 from . import claims, work_types
 from .call import Around, Call, CallDatabase, Surroundings
 from .claims import LEASE_SECONDS, Claim, Outcome, Record, T, Table
@@ -35,8 +35,6 @@ from .verdicts import BreaksContract, CannotHandle, Failure, LeaseLost, Paused, 
 from .waiting import wait_for
 from .work import WorkType
 from .work_types import KnownTypes
-
-log = structlog.get_logger()
 
 # How soon due work is noticed, if nothing in this process has announced it.
 POLL_SECONDS = 0.5
@@ -275,7 +273,7 @@ class Executor(ABC, Generic[T]):
     async def _run_code(self, work: WorkType[T], claimed: Sequence[Claim[T]], call: Call) -> None:
         origins = [self._origin_of(claim) for claim in claimed]
         # The code's own log lines have the origin too.
-        structlog.contextvars.bind_contextvars(**begin_call(call.session, origins).fields())
+        logs.bound.set(begin_call(call.session, origins).fields())
         argument = work.prepare(call.session, claimed, origins)
         with nullcontext() if work.takes_list else tracing.within(claimed[0].span):
             await call.inside_around(partial(work.function, call.session, argument))
@@ -308,7 +306,7 @@ class Executor(ABC, Generic[T]):
     @staticmethod
     def _outcome(work: WorkType[T], claim: Claim[T], failure: Failure) -> Outcome:
         """Only the code's own faults use attempts. In every case, nothing that the call wrote has stayed."""
-        error, attempts = describe(failure.error), claim.attempts
+        error, attempts = describe_in_full(failure.error), claim.attempts
         match failure.kind:
             case "raised" | "timed out" if attempts + 1 < work.attempts:
                 return Outcome("retrying", attempts + 1, error, work.back_off(attempts + 1))
@@ -339,9 +337,9 @@ class Executor(ABC, Generic[T]):
                 log.info(f"{self.noun} was finished, repaired or taken over while this call ran", **fields)
             elif used:
                 self.failures.inc(used)
-                logs.report(what, failure.error, attempts=outcome.attempts, **fields)
+                log.error(what, failure.error, attempts=outcome.attempts, **fields)
             elif outcome.error:
-                log.warning(what, attempts=outcome.attempts, error=outcome.error, **fields)
+                log.warning(what, attempts=outcome.attempts, error=describe(failure.error), **fields)
             else:
                 log.info(f"{self.noun} handed back", cause=describe(failure.error), **fields)
 

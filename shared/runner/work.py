@@ -4,13 +4,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from pydantic import ValidationError
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..events import payloads
 from ..events.payloads import M
 from ..origin import Origin
-from ..telemetry.errors import describe
+from ..telemetry.errors import describe_in_full
 from .call import CallDatabase
 from .claims import Claim, T
 from .places import SLOW_SECONDS, Places
@@ -56,6 +55,4 @@ def read_payload(contract: type[M], name: str, data: object) -> M:
     try:
         return payloads.read(contract, data)
     except BaseException as error:
-        # pydantic's own error quotes the payload, which is not for an error tracker.
-        cause = None if isinstance(error, ValidationError) else error
-        raise BreaksContract(f"the data breaks the contract of {name}: {describe(error)}") from cause
+        raise BreaksContract(f"the data breaks the contract of {name}: {describe_in_full(error)}") from error

@@ -6,8 +6,6 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-import structlog
-
 from ..database import Database
 from ..inbox import Inbox
 from ..inbox.consumer import Consumer
@@ -25,12 +23,11 @@ from ..runner.executor import Executor
 from ..runner.waiting import wait_for
 from ..runner.work_types import KnownTypes
 from ..settings import RelaySettings, Settings
-from ..telemetry import logs, tracing
+from ..telemetry import exporting, json_logs
+from ..telemetry.logs import log
 from ..topology import Service
 from . import retention, shutdown
 from .supervisor import supervise
-
-log = structlog.get_logger()
 
 # How long a service that starts "now" puts off answering, so as to bind its queue first.
 SUBSCRIBE_WAIT_SECONDS = 10
@@ -44,8 +41,8 @@ Loop = Callable[[asyncio.Event], Awaitable[None]]
 
 
 def configure_telemetry(service: Service, settings: RelaySettings) -> None:
-    logs.configure(service.name, settings.log_level)
-    tracing.configure(service.name)
+    json_logs.configure(service.name, settings.log_level)
+    exporting.configure(service.name)
 
 
 class Runtime:
@@ -172,5 +169,5 @@ class Runtime:
                 task.cancel()
             closing = [asyncio.create_task(database.close()) for database in self._databases]
             await asyncio.wait([*late, *closing], timeout=shutdown.TASK_ABORT_SECONDS)
-            tracing.flush(shutdown.TRACE_FLUSH_SECONDS)
+            exporting.flush(shutdown.TRACE_FLUSH_SECONDS)
             log.info("stopped", aborted=[task.get_name() for task in late])

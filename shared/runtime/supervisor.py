@@ -5,12 +5,9 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-import structlog
-
 from ..runner.waiting import wait_for
 from ..telemetry.errors import describe
-
-log = structlog.get_logger()
+from ..telemetry.logs import log
 
 # Between restarts of a task whose server is away.
 MAX_RESTART_PAUSE_SECONDS = 5.0

@@ -1,77 +1,27 @@
-"""One trace for each request, carried inside its events, so that it survives restarts and batching."""
+"""One trace for each request, carried inside its events, so that it survives restarts and batching.
 
-import os
-import threading
+Only OpenTelemetry's API is used here. The spans go to the tracer that the application has set, if there is one.
+"""
+
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import structlog
 from opentelemetry import trace
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SimpleSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-log = structlog.get_logger()
 
 _propagator = TraceContextTextMapPropagator()
 _tracer = trace.get_tracer("orderflow")
 _KINDS = {"create": SpanKind.PRODUCER, "send": SpanKind.CLIENT, "process": SpanKind.CONSUMER}
 
 
-def _to_collector() -> SpanProcessor:
-    # Imported here because it slows the start of every process that does not trace.
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
-    return BatchSpanProcessor(OTLPSpanExporter())
-
-
-def _to_console() -> SpanProcessor:
-    def as_log_line(span: ReadableSpan) -> str:
-        return f'{{"event":"span","level":"info","span":{span.to_json(indent=None)}}}\n'
-
-    return SimpleSpanProcessor(ConsoleSpanExporter(formatter=as_log_line))
-
-
-_PROCESSORS = {"otlp": _to_collector, "console": _to_console}
-
-
-class _Switch:
-    provider: TracerProvider | None = None
-
-
 def is_on() -> bool:
-    return _Switch.provider is not None
+    return not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
 
 
-def configure(service_name: str) -> None:
-    """Turns tracing on when the standard OTEL_* variables ask for an exporter: otlp, console or both."""
-    if is_on() or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return
-    endpoint = os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT")
-    wanted = set(os.getenv("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split())
-    wanted = wanted or {"otlp" if endpoint else "none"}
-    if unknown := wanted - {"none", *_PROCESSORS}:
-        log.warning("OTEL_TRACES_EXPORTER takes otlp, console or none", ignored=sorted(unknown))
-    if not (names := wanted & _PROCESSORS.keys()):
-        return
-    resource = Resource.create()
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": service_name}))
-    # The SDK's own hook would wait half a minute for a silent collector.
-    _Switch.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    for name in sorted(names):
-        _Switch.provider.add_span_processor(_PROCESSORS[name]())
-    trace.set_tracer_provider(_Switch.provider)
-
-
-def flush(seconds: float) -> None:
-    """Gives the remaining spans a moment to leave. The SDK ignores a time-out, so it is left behind in a thread."""
-    if _Switch.provider:
-        flushing = threading.Thread(target=_Switch.provider.force_flush, daemon=True)
-        flushing.start()
-        flushing.join(seconds)
+def log_fields() -> dict[str, str]:
+    span = trace.get_current_span().get_span_context()
+    return {"trace_id": trace.format_trace_id(span.trace_id)} if span.is_valid else {}
 
 
 def start(

@@ -4,18 +4,18 @@ import asyncio
 import time
 from collections import deque
 
-from prometheus_client import Counter, Gauge
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database.engine import POOL_WAIT_SECONDS
 from ..refusals import Unavailable
+from ..telemetry import metrics
 
 # How often the queue for the pool is checked for late requests, and its places for holders that do not use them.
 ADMISSION_CHECK_SECONDS = 0.05
 MAX_QUEUED = 2000
 
-_QUEUED = Gauge("http_requests_queued", "Requests that wait for a connection to the database")
-_REFUSED = Counter("http_requests_refused", "Requests refused because this process was busy")
+_QUEUED = metrics.gauge("http_requests_queued", "Requests that wait for a connection to the database")
+_REFUSED = metrics.counter("http_requests_refused", "Requests refused because this process was busy")
 
 
 def busy() -> Unavailable:

@@ -8,16 +8,14 @@ from importlib.metadata import version
 from typing import Any
 
 import jwt
-import structlog
 from pydantic import TypeAdapter, ValidationError
 
 from .. import PROJECT
 from ..refusals import Unauthenticated, Unavailable
 from ..settings import TokenSettings
 from ..telemetry.errors import describe
+from ..telemetry.logs import log
 from ..values import Name
-
-log = structlog.get_logger()
 
 KEY_SET_FRESH_SECONDS = 300
 # Tokens with made-up key ids must not turn into a flood of requests to the provider.

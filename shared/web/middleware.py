@@ -18,6 +18,7 @@ from .visit import Capacity, Visit
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 _REDIRECTS = range(300, 400)
+_DURATION = metrics.histogram("http_request_duration_seconds", "HTTP requests", ["method", "route", "status"])
 
 
 class ServiceMiddleware:
@@ -69,7 +70,7 @@ class ServiceMiddleware:
             # The route's template and a known method, so that no caller can invent a label.
             route = getattr(scope.get("route"), "path", "other")
             method = scope["method"] if scope["method"] in _METHODS else "other"
-            metrics.HTTP_DURATION.labels(method, route, status).observe(time.perf_counter() - started)
+            _DURATION.labels(method, route, status).observe(time.perf_counter() - started)
             if visit:
                 # Without the circle between the two, the body is freed now rather than by the collector.
                 del scope[Visit.KEY]

@@ -3,13 +3,10 @@
 import time
 from dataclasses import dataclass
 
-import structlog
-
 from ..database.errors import sqlstate
 from ..runtime.supervisor import REPEAT_WARNING_SECONDS
 from ..telemetry.errors import describe
-
-log = structlog.get_logger()
+from ..telemetry.logs import log
 
 # A fault that returns after this long is a new outage.
 OVER_AFTER_SECONDS = 30

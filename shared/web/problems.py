@@ -5,7 +5,6 @@ from http.client import responses
 from typing import Any
 
 import psycopg
-import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.encoders import jsonable_encoder
 from fastapi.exceptions import RequestValidationError
@@ -17,10 +16,8 @@ from starlette.exceptions import HTTPException
 from ..broker.connection import BrokerError
 from ..database.errors import is_contention, is_outage, sqlstate
 from ..refusals import Refusal
-from ..telemetry.errors import describe
+from ..telemetry.logs import log
 from . import outage_log
-
-log = structlog.get_logger()
 
 MEDIA_TYPE = "application/problem+json"
 MAX_FAULTS = 20
@@ -138,7 +135,7 @@ async def _to_problem(request: Request, error: Exception) -> Response:
     if is_outage(error) or is_contention(error) or sqlstate(error) in (_STATEMENT_TIMEOUT, _NOT_MIGRATED):
         outage_log.warn("the database is unavailable", error)
         return _answer(503, "database-unavailable", "The database is unavailable, busy or not migrated.")
-    log.error("request failed", path=request.url.path, error=describe(error))
+    log.error("request failed", error, path=request.url.path)
     return _answer(500, "internal-error", "The request failed. The service's log has the cause.")
 
 

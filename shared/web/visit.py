@@ -8,19 +8,19 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from prometheus_client import Gauge
 from sqlmodel.ext.asyncio.session import AsyncSession
 from starlette.types import Message, Receive, Scope
 
 from ..database import Database
 from ..database.uncommitted import has_uncommitted_changes
+from ..telemetry import metrics
 from .admission import Admission
 from .uploads import Uploads
 
 # A waiting request keeps its parsed body, so it counts once more for each KiB of that.
 MAX_WAITING = 4000
 
-_WAITING = Gauge("http_requests_waiting", "Requests that wait for an outcome, and hold no connection")
+_WAITING = metrics.gauge("http_requests_waiting", "Requests that wait for an outcome, and hold no connection")
 
 
 class Capacity:

@@ -10,7 +10,6 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.exc import DBAPIError
-from structlog.testing import capture_logs
 
 from shared import jobs
 from shared.database import execute
@@ -229,10 +228,10 @@ def test_job_may_be_the_first_statement_of_a_session(receiver):
     assert receiver.job_states() == ["scheduled"]
 
 
-def test_key_that_another_type_holds_is_refused_and_a_dropped_job_is_logged_as_that(receiver):
-    with capture_logs() as logged:
+def test_key_that_another_type_holds_is_refused_and_a_dropped_job_is_logged_as_that(receiver, caplog):
+    with caplog.at_level("INFO"):
         add(receiver, "first", "second", key="k")
-    assert [line["event"].partition(",")[0] for line in logged] == ["job committed", "job not added"]
+    assert [line.args[0].partition(",")[0] for line in caplog.records] == ["job committed", "job not added"]
     with pytest.raises(jobs.CannotStore, match=r"held by a chore\.v1"):
         add(receiver, LongChore(name="other"), key="k")
     with pytest.raises(jobs.CannotStore):

@@ -1,6 +1,6 @@
 import pytest
-from prometheus_client import REGISTRY
 
+from shared.telemetry.metrics import REGISTRY
 from tests.clocks import set_clock_off
 from tests.shared.producing import producer as producer
 

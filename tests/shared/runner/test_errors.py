@@ -4,10 +4,10 @@ import logging
 
 import pytest
 import sentry_sdk
-from prometheus_client import REGISTRY
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
+from shared.telemetry.metrics import REGISTRY
 from tests.shared.jobs.test_jobs import MINUTE, add
 from tests.shared.lab import Note, note
 from tests.shared.lab.receiver.handlers import Chore

@@ -5,11 +5,11 @@ from tests.support import ROOT, run
 
 APPLICATION = """
 import logging, sys
-from shared.telemetry import logs
+from shared.telemetry import json_logs
 
 logging.getLogger().addHandler(logging.StreamHandler(sys.stderr))
-logs.configure("first", "info")
-logs.configure("second", "info")
+json_logs.configure("first", "info")
+json_logs.configure("second", "info")
 logging.getLogger("library").info("left out")
 logging.getLogger("library").warning("hello")
 """
@@ -23,14 +23,15 @@ def test_applications_handler_stays_and_configuring_twice_doubles_no_line():
 
 
 REPEATED_ERRORS = """
-from shared.telemetry import logs
+from shared.telemetry import json_logs
+from shared.telemetry.logs import log
 
-logs.configure("service", "info")
+json_logs.configure("service", "info")
 for error in (KeyError(1), KeyError(2), ValueError(3)):
     try:
         raise error
     except Exception:
-        logs.report("job retrying", error, job_id="j")
+        log.error("job retrying", error, job_id="j")
 """
 
 
