@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orderflow.console import ServiceArgument, valid_settings
-from shared.runtime import shutdown
 from shared.settings import OptionalTokenSettings, RelaySettings
 
 # Above the usual balancer's 60, so that it never sends a request down a connection that we are closing.
@@ -70,7 +69,8 @@ def relay(
     """Run the relay alone."""
     import uvloop
 
-    from shared.runtime.process import Runtime, configure_telemetry
+    from shared.runtime import Runtime
+    from shared.runtime.standalone import own_telemetry
 
     with valid_settings():
         settings = RelaySettings.load(service)
@@ -88,9 +88,9 @@ def relay(
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        configure_telemetry(service, settings)
-        async with Runtime(service, settings, inbox=None).running():
-            await stop.wait()
+        with own_telemetry(service, settings):
+            async with Runtime(service, **settings.keywords()).running():
+                await stop.wait()
 
     _calm_the_collector(RELAY_GC_THRESHOLD)
     return uvloop.run(until_signalled())
@@ -114,6 +114,7 @@ def allow_many_connections() -> None:
 def _run_http(application: "FastAPI", host: str, port: int, gc_threshold: int = GC_THRESHOLD, **options: Any) -> None:
     import uvicorn
 
+    from shared.runtime import shutdown
     from shared.web.connections import GuardedConnection
 
     _calm_the_collector(gc_threshold)

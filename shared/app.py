@@ -15,7 +15,8 @@ from .jobs import Worker
 from .ops import console, probes
 from .ops import routes as ops_routes
 from .runner.call import Around
-from .runtime.process import Runtime, configure_telemetry
+from .runtime import Runtime
+from .runtime.standalone import own_telemetry
 from .runtime.wiring import Wiring
 from .settings import RelaySettings, Settings, TokenSettings
 from .topology import Service
@@ -81,17 +82,17 @@ def create_app(
     `lifespan` is entered before any handler or job runs, and left after the last. `around(session, call)` is an async
     context manager that wraps each call of a handler or job, inside its transaction.
     """
-    wiring = Wiring(inbox, worker, settings, lifespan, around)
+    wiring = Wiring(inbox, worker or Worker(), settings, lifespan, around)
 
     @asynccontextmanager
     async def run(app: FastAPI) -> AsyncIterator[dict[str, object]]:
         loaded = settings.load(service)
-        configure_telemetry(service, loaded)
-        runtime = Runtime(service, loaded, inbox if loaded.consumer_enabled else None, worker or Worker(), around)
-        capacity = Capacity(runtime.database, loaded.database_pool_size)
-        async with wiring.opened(app, runtime.resources) as state, runtime.running():
-            with capacity.watching_signals():
-                yield {**state, "runtime": runtime, "authenticator": Authenticator(loaded), Capacity.KEY: capacity}
+        with own_telemetry(service, loaded):
+            async with wiring.opened(app, service, loaded) as (runtime, state), runtime.running():
+                capacity = Capacity(runtime.database, loaded.database_pool_size)
+                ours = {"runtime": runtime, "authenticator": Authenticator(loaded), Capacity.KEY: capacity}
+                with capacity.watching_signals():
+                    yield {**state, **ours}
 
     app = _App(service, partial(settings.load, service), lifespan=run)
     app.state.wiring = wiring
@@ -106,10 +107,10 @@ def create_relay_app(service: Service, settings: RelaySettings, tokens: TokenSet
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
-        configure_telemetry(service, settings)
-        runtime = Runtime(service, settings, inbox=None)
-        async with runtime.running():
-            yield {"runtime": runtime, "authenticator": Authenticator(tokens)}
+        runtime = Runtime(service, **settings.keywords())
+        with own_telemetry(service, settings):
+            async with runtime.running():
+                yield {"runtime": runtime, "authenticator": Authenticator(tokens)}
 
     app = _App(service, lambda: settings, lifespan=lifespan)
     app.include_router(probes.router)

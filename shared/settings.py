@@ -1,12 +1,12 @@
-"""Settings from the environment or `.env`, in layers so that a command asks only for what it needs."""
+"""Settings from the environment, `.env` or keywords, in layers so that a command asks only for what it needs."""
 
 import re
 from contextlib import suppress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import BeforeValidator, Field, HttpUrl, SecretStr, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, HttpUrl, SecretStr, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from pydantic_settings import SettingsError as UndecodableError
@@ -47,7 +47,8 @@ class _Settings(BaseSettings):
         try:
             settings = cls(_env_prefix=service.env_prefix)  # type: ignore[call-arg]
         except ValidationError as invalid:
-            raise SettingsError("; ".join(cls._fault(service, error) for error in invalid.errors())) from None
+            faults = (cls._fault(error, service.env_prefix) for error in invalid.errors())
+            raise SettingsError("; ".join(faults)) from None
         except UndecodableError as error:
             name = str(error).partition('"')[2].partition('"')[0]
             raise SettingsError(f"{service.env_prefix}{name.upper()}: must be JSON") from None
@@ -57,16 +58,40 @@ class _Settings(BaseSettings):
         return settings
 
     @classmethod
-    def _fault(cls, service: Service, error: ErrorDetails) -> str:
+    def of(cls, **values: object) -> Self:
+        """From these values alone, whatever the environment holds."""
+        settings = cls.__new__(cls)
+        try:
+            BaseModel.__init__(settings, **values)
+        except ValidationError as invalid:
+            raise SettingsError("; ".join(map(cls._fault, invalid.errors()))) from None
+        return settings
+
+    @classmethod
+    def _fault(cls, error: ErrorDetails, env_prefix: str | None = None) -> str:
         cause = "not set" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
         # A check of the whole model names no field, and an alias is read without the prefix.
         name = str(error["loc"][0]) if error["loc"] else "*"
-        prefix = service.env_prefix if name in (*cls.model_fields, "*") else ""
-        return f"{prefix}{name.upper()}: {' '.join(cause.split())}"
+        if env_prefix:
+            name = (env_prefix if name in (*cls.model_fields, "*") else "") + name.upper()
+        return f"{name}: {' '.join(cause.split())}"
 
 
 class DatabaseSettings(_Settings):
     database_url: SecretStr
+
+    @field_validator("database_url", mode="before")
+    @classmethod
+    def _as_libpq_reads_it(cls, url: object) -> object:
+        """An application passes what its own engine has, which may name a driver and options of asyncpg."""
+        # The text of SQLAlchemy's URL object has stars for a password.
+        if hasattr(url, "render_as_string"):
+            url = url.render_as_string(hide_password=False)
+        text = (url.get_secret_value() if isinstance(url, SecretStr) else str(url)).strip()
+        if text.startswith("postgresql+asyncpg:"):
+            text = re.sub(r"(?<=[?&])prepared_statement_cache_size=\d+&?", "", text)
+            text = re.sub(r"(?<=[?&])ssl=", "sslmode=", text)
+        return re.sub(r"^postgresql\+\w+:", "postgresql:", text)
 
     @field_validator("database_url")
     @classmethod
@@ -93,15 +118,17 @@ class DatabaseSettings(_Settings):
 
 class RelaySettings(DatabaseSettings):
     database_pool_size: int = Field(default=16, ge=1, le=1000)
-    broker_url: SecretStr
+    # Only a `Runtime` can be given None. In the environment it is required.
+    broker_url: SecretStr | None
     relay_mode: Annotated[Literal["poll", "cdc", "off"], _AnyCase] = "poll"
     relay_lease_seconds: float = Field(default=30, ge=2, le=3600)
     retention_seconds: float = Field(default=7 * 24 * 3600, ge=0, le=10**10)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
 
-    @field_validator("broker_url")
+    @field_validator("broker_url", mode="before")
     @classmethod
-    def _check_broker_url(cls, secret: SecretStr) -> SecretStr:
+    def _check_broker_url(cls, url: object) -> SecretStr | None:
+        secret = url if url is None or isinstance(url, SecretStr) else SecretStr(str(url).strip())
         _broker_urls(secret)
         return secret
 
@@ -109,8 +136,14 @@ class RelaySettings(DatabaseSettings):
     def broker_urls(self) -> list[URL]:
         return _broker_urls(self.broker_url)
 
+    def keywords(self) -> dict[str, Any]:
+        """Those of these settings that `Runtime` takes."""
+        return {name: value for name, value in self if name in _RUNTIME_KEYWORDS}
 
-def _broker_urls(secret: SecretStr) -> list[URL]:
+
+def _broker_urls(secret: SecretStr | None) -> list[URL]:
+    if secret is None:
+        return []
     try:
         urls = [URL(text) for text in re.split(r"\s*,\s*(?=\w+://)", secret.get_secret_value().rstrip(","))]
     except ValueError:
@@ -167,14 +200,32 @@ class OptionalTokenSettings(TokenSettings):
             super().check_together(prefix)
 
 
-class Settings(RelaySettings, TokenSettings):
+class RuntimeSettings(RelaySettings):
     consumer_enabled: bool = True
     worker_enabled: bool = True
     handler_seconds: float = Field(default=8, gt=0, le=3600)
     # About half an hour, which is time enough to roll a bad release back.
     handler_attempts: int = Field(default=35, ge=1, le=100)
-    cors_origins: CommaSeparated = ()
     console_peers: CommaSeparated = ()
+
+    @field_validator("console_peers")
+    @classmethod
+    def _check_peers(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_base_url, texts))
+
+    @classmethod
+    def of_keywords(cls, **keywords: object) -> Self:
+        if unknown := keywords.keys() - _RUNTIME_KEYWORDS:
+            raise TypeError(f"Runtime has no setting `{min(unknown)}`. It has: {', '.join(sorted(_RUNTIME_KEYWORDS))}")
+        return cls.of(**keywords)
+
+
+# Logging belongs to whoever owns the process.
+_RUNTIME_KEYWORDS = RuntimeSettings.model_fields.keys() - {"log_level"}
+
+
+class Settings(RuntimeSettings, TokenSettings):
+    cors_origins: CommaSeparated = ()
 
     @field_validator("cors_origins")
     @classmethod
@@ -183,11 +234,6 @@ class Settings(RelaySettings, TokenSettings):
         if any(url.count("/") > 2 for url in urls):
             raise ValueError("an origin has no path: write it like https://shop.example")
         return urls
-
-    @field_validator("console_peers")
-    @classmethod
-    def _check_peers(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(_base_url, texts))
 
 
 def _base_url(text: str) -> str:

@@ -24,8 +24,9 @@ class Service:
     """One deployable with one database, and one queue if it subscribes to anything."""
 
     name: str
-    package: str
-    port: int
+    # The commands need these two. With no package it is an application that uses the library, or is written elsewhere.
+    package: str = ""
+    port: int = 0
     publishes: tuple[type[Event], ...] = ()
     # Whole topics, never single types: a subscriber that missed one type would wait on gaps.
     subscribes_to: tuple[str, ...] = ()
@@ -35,12 +36,25 @@ class Service:
     migrations: Path | None = None
     # What the tokens of the local stack and of the tests have, besides the service's name and `ops`.
     extra_scopes: tuple[str, ...] = ()
+    # Pairs of another program's exchange and a routing key, which are also bound to its queue.
+    bindings: tuple[tuple[str, str], ...] = ()
     # Set by the Topology that lists it. This is how the machinery knows who must receive an event.
-    topology: "Topology" = field(default_factory=lambda: Topology(), compare=False, repr=False)
+    topology: "Topology" = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.starts not in ("beginning", "now"):
             raise ValueError(f'the service {self.name} must start at the "beginning" or "now"')
+        if any(isinstance(each, str) for each in (self.subscribes_to, *self.bindings)):
+            raise ValueError('write subscribes_to=("a-topic",) and bindings=(("an-exchange", "a.key"),)')
+        # Until it is listed with others, it is the only subscriber that its own events wait for.
+        Topology(self)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self.subscribes_to or self.bindings)
 
     @property
     def source(self) -> str:

@@ -146,4 +146,4 @@ async def connect(urls: Sequence[URL], name: str) -> AsyncIterator[BrokerConnect
             return
         finally:
             await broker.close()
-    raise BrokerError("; ".join(sorted(errors)))
+    raise BrokerError("; ".join(sorted(errors)) or "no broker_url is set")

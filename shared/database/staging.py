@@ -29,8 +29,8 @@ class CannotStore(ValueError):
 class Kind(NamedTuple):
     # Writes the rows, with whatever driver the connection has.
     store: Callable[[Connection, list[Row]], None]
-    # Called after the commit, with the session's info and the rows.
-    announce: Callable[[dict[str, Any], list[Row]], None]
+    # Called after the commit, with the rows.
+    announce: Callable[[list[Row]], None]
 
 
 class _Staged(NamedTuple):
@@ -119,7 +119,7 @@ def _announce(session: Session) -> None:
     if not session.in_nested_transaction():
         session.info[_HAS_COMMITTED] = True
         for kind, rows in _by_kind(session.info.pop(_STAGE, _Stage()).rows).items():
-            kind.announce(session.info, rows)
+            kind.announce(rows)
 
 
 @event.listens_for(Session, "after_transaction_create")

@@ -27,7 +27,7 @@ from ..runner.places import SharedPlaces
 from ..runner.waiting import wait_for
 from ..runner.work import WorkType
 from ..runner.work_types import version_of
-from ..settings import Settings
+from ..settings import RuntimeSettings
 from ..telemetry import metrics, tracing
 from ..telemetry.logs import log
 from ..topology import EXCHANGE, Service
@@ -84,7 +84,7 @@ class InboxDispatcher(Executor[ClaimedMessage]):
         self,
         service: Service,
         inbox: Inbox,
-        settings: Settings,
+        settings: RuntimeSettings,
         database: Database,
         places: int,
         around: Around | None = None,

@@ -1,14 +1,14 @@
 """`jobs.add` and `jobs.cancel`: both are part of the session's transaction."""
 
 from datetime import datetime, timedelta
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import BaseModel
 from sqlalchemy import Connection, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from ..database import as_json, staging
+from ..database import as_json, staging, wakeups
 from ..database.sql import connection_of
 from ..database.staging import CannotStore
 from ..events import payloads
@@ -19,9 +19,7 @@ from ..telemetry.logs import log
 from .running import own_id_with_key
 
 MAX_KEY_LENGTH = 255
-# In a session's info: a function to call when a job that is due has been added.
-ON_COMMIT = "jobs.on_commit"
-# There too: the limits of the service's types of job.
+# In a session's info: the limits of the service's types of job.
 LIMITS = "jobs.limits"
 
 # A job that adds its own key again means its successor, so it gives the key up.
@@ -131,9 +129,9 @@ def _store(connection: Connection, rows: list[staging.Row]) -> None:
         rows = [row for row in dropped if row["key"] not in holders]
 
 
-def _announce(session_info: dict[str, Any], rows: list[staging.Row]) -> None:
-    if (wake_worker := session_info.get(ON_COMMIT)) and any(row["after"] <= 0 for row in rows):
-        wake_worker()
+def _announce(rows: list[staging.Row]) -> None:
+    if any(row["after"] <= 0 for row in rows):
+        wakeups.NEW_WORK.send()
     for row in rows:
         what = "job committed" if row["is_stored"] else "job not added, as an unfinished one has its key"
         fields = {name: row[name] for name in ("type", "key", "subject", "traceparent")}

@@ -49,7 +49,7 @@ async def of_broker(runtime: Runtime, subscribers: Sequence[Service] = ()) -> Br
         with suppress(BrokerError):
             async with connect(runtime.settings.broker_urls, f"{service.name} status") as broker:
                 status.connected = True
-                if not service.subscribes_to:
+                if not service.has_queue:
                     status.queued = status.dead = 0
                 else:
                     own = await _queue_of(broker, service)

@@ -69,7 +69,7 @@ def _entry(letter: AbstractIncomingMessage, with_body: bool) -> DeadLetter:
 async def look(runtime: Runtime, request: PageRequest, *, with_bodies: bool) -> DeadLetters:
     """A queue can only be read from its head, so the cursor is the number of letters already shown."""
     service, shown = runtime.service, request.after(_OFFSET) or 0
-    if not service.subscribes_to:
+    if not service.has_queue:
         return DeadLetters(items=[], next_cursor=None, total=0)
     limit = min(request.limit, PAGE_BYTES // SHOWN_BODY_BYTES)
     async with _alone(runtime) as broker:
@@ -83,14 +83,14 @@ async def look(runtime: Runtime, request: PageRequest, *, with_bodies: bool) -> 
 
 
 async def requeue(runtime: Runtime) -> int:
-    if not runtime.service.subscribes_to:
+    if not runtime.service.has_queue:
         return 0
     async with _alone(runtime) as broker:
         return await dead_letters.requeue(broker, runtime.service)
 
 
 async def discard(runtime: Runtime, message_ids: Collection[str] | None) -> int:
-    if not runtime.service.subscribes_to:
+    if not runtime.service.has_queue:
         return 0
     async with _alone(runtime) as broker:
         return await dead_letters.discard_shown(

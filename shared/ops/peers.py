@@ -11,7 +11,6 @@ from pydantic_core import from_json
 
 from ..refusals import NotFound, Unavailable
 from ..runtime.process import Runtime
-from ..settings import Settings
 from ..web.paging import PAGE_BYTES
 
 # Well within the console's own limit, so that a silent peer is never taken for a silent service.
@@ -25,7 +24,7 @@ _ROUTES = re.compile(
 
 
 def of(runtime: Runtime) -> tuple[str, ...]:
-    return runtime.settings.console_peers if isinstance(runtime.settings, Settings) else ()
+    return runtime.settings.console_peers
 
 
 @cache

@@ -1,13 +1,14 @@
 """`outbox.add`: an event becomes part of the session's transaction."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
+from uuid import UUID
 
 from sqlalchemy import Connection, Engine, inspect, text
 from sqlalchemy import event as sqlalchemy_event
 from sqlalchemy.engine import ExceptionContext
 
-from ..database import as_json, staging
+from ..database import as_json, staging, wakeups
 from ..database.staging import CannotStore
 from ..events import Event, payloads
 from ..events.envelope import log_fields
@@ -16,9 +17,7 @@ from ..origin import Origin, inherited
 from ..telemetry import tracing
 from ..telemetry.logs import log
 from ..topology import EXCHANGE
-
-# In a session's info: a function that is given the subjects of the events just committed.
-ON_COMMIT = "outbox.on_commit"
+from .models import lane_of
 
 # A sequence that retention has removed becomes 0, which the table refuses just like one that it still holds.
 # PostgreSQL logs the row that it refuses, so that row is given no payload.
@@ -44,7 +43,7 @@ class Aggregate(Protocol):
 
 def add(
     session: staging.AnySession,
-    aggregate: Aggregate,
+    aggregate: Aggregate | str | int | UUID,
     event: Event,
     *,
     traceparent: str | None = None,
@@ -52,27 +51,36 @@ def add(
 ) -> None:
     """Stores the event if, and only if, the session's transaction commits. What cannot be stored raises.
 
+    With a plain subject in place of the aggregate, the event has no sequence: it needs no lock, and has no order.
     The event joins the current trace, and takes the session's origin. Code that works on a list can give the
     `traceparent` and the `origin` of one member.
     """
+    if isinstance(aggregate, str | int | UUID):
+        staging.add(session, _EVENTS, _row(session, aggregate, None, event, traceparent, origin))
+        return
     if staging.has_just_committed(session):
         raise RuntimeError("an event needs the transaction that makes the change, and this session has committed it")
     # A column's default is applied only when its row is inserted.
-    event_id, count = str(new_id()), aggregate.event_count or 0
-    subject, payload = payloads.subject_text(aggregate.subject), payloads.dump(event)
-    row = {
-        "id": event_id,
-        "type": event.type,
-        "subject": subject,
-        "sequence": count + 1,
-        "payload": payload,
-        "origin": (origin or inherited(session, payload, subject)).to_store(),
-    }
-    span = tracing.start("create", EXCHANGE, event_id, event.type, traceparent)
-    span.end()
-    row["traceparent"] = tracing.traceparent_of(span)
+    count = aggregate.event_count or 0
+    row = _row(session, aggregate.subject, count + 1, event, traceparent, origin)
     staging.add(session, _EVENTS, row, undo=partial(_count_again_from, aggregate, count))
     aggregate.event_count = count + 1
+
+
+def _row(
+    session: staging.AnySession,
+    about: object,
+    sequence: int | None,
+    event: Event,
+    traceparent: str | None,
+    origin: Origin | None,
+) -> staging.Row:
+    event_id, subject, payload = str(new_id()), payloads.subject_text(about), payloads.dump(event)
+    row = {"id": event_id, "type": event.type, "subject": subject, "sequence": sequence, "payload": payload}
+    row["origin"] = (origin or inherited(session, payload, subject)).to_store()
+    span = tracing.start("create", EXCHANGE, event_id, event.type, traceparent)
+    span.end()
+    return row | {"traceparent": tracing.traceparent_of(span)}
 
 
 def _count_again_from(aggregate: Aggregate, count: int) -> None:
@@ -86,9 +94,8 @@ def _store(connection: Connection, rows: list[staging.Row]) -> None:
     connection.execute(_INSERT, {"rows": as_json(rows)})
 
 
-def _announce(session_info: dict[str, Any], rows: list[staging.Row]) -> None:
-    if wake_relay := session_info.get(ON_COMMIT):
-        wake_relay([row["subject"] for row in rows])
+def _announce(rows: list[staging.Row]) -> None:
+    wakeups.NEW_EVENTS.send([lane_of(row["id"], row["subject"], row["sequence"]) for row in rows])
     log.info(
         "event committed",
         for_each=(

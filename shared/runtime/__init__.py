@@ -1,1 +1,5 @@
-"""A service's process: how it is wired together, and the background loops that it starts and stops."""
+"""A service's background work: how it is wired together, and the loops that it starts and stops."""
+
+from .process import Runtime
+
+__all__ = ["Runtime"]

@@ -1,20 +1,19 @@
-"""The one place that wires a service's process together."""
+"""The one place that wires a service together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-from ..database import Database
+from ..database import Database, wakeups
 from ..inbox import Inbox
 from ..inbox.consumer import Consumer
 from ..inbox.dispatcher import InboxDispatcher
 from ..jobs import Worker
-from ..jobs import writer as job_writer
 from ..jobs.dispatcher import JobDispatcher
+from ..jobs.writer import LIMITS
 from ..migrations import schema
-from ..outbox import writer as event_writer
 from ..outbox.cdc import ChangeStream
 from ..outbox.relay import Relay
 from ..resources import RESOURCES
@@ -22,8 +21,7 @@ from ..runner.call import Around
 from ..runner.executor import Executor
 from ..runner.waiting import wait_for
 from ..runner.work_types import KnownTypes
-from ..settings import RelaySettings, Settings
-from ..telemetry import exporting, json_logs
+from ..settings import RuntimeSettings
 from ..telemetry.logs import log
 from ..topology import Service
 from . import retention, shutdown
@@ -40,85 +38,103 @@ PROBE_CONNECTIONS = 2
 Loop = Callable[[asyncio.Event], Awaitable[None]]
 
 
-def configure_telemetry(service: Service, settings: RelaySettings) -> None:
-    json_logs.configure(service.name, settings.log_level)
-    exporting.configure(service.name)
-
-
 class Runtime:
-    """A process's connections and background loops. Each loop outlives any outage, and none can starve another.
+    """A service's connections and background loops. Each loop outlives any outage, and none can starve another.
 
-    With no `inbox` nothing is consumed, and with no `worker`, or `WORKER_ENABLED=false`, no job is run.
+    It owns nothing of its process: it reads no environment, and sets up no logging, tracer or signal handler.
+    With no `inbox` no event is handled, and with no `worker` no job is run. With no `broker_url` nothing is sent or
+    consumed. The other keywords are the fields of `RuntimeSettings`.
     """
 
     def __init__(
         self,
         service: Service,
-        settings: RelaySettings,
-        inbox: Inbox | None,
+        *,
+        inbox: Inbox | None = None,
         worker: Worker | None = None,
         around: Around | None = None,
+        database_url: object,
+        broker_url: object = None,
+        **settings: object,
     ) -> None:
         self.service = service
-        self.settings = settings
-        url = settings.database_url.get_secret_value()
+        self.settings = RuntimeSettings.of_keywords(database_url=database_url, broker_url=broker_url, **settings)
+        self._inbox, self._worker, self._around = inbox, worker, around
+        self._url = self.settings.database_url.get_secret_value()
         # Requests have the first pool, and can take no connection of any other.
-        self.database = Database(url, settings.database_pool_size)
-        self.background = Database(url, BACKGROUND_CONNECTIONS)
-        self.probes = Database(url, PROBE_CONNECTIONS)
-        # What `shared.resources.resource` looks through.
-        self.resources: list[object] = [settings, self.background]
-        self.relay: Relay | None = None
+        self.database = Database(self._url, self.settings.database_pool_size)
+        self.background = Database(self._url, BACKGROUND_CONNECTIONS)
+        self.probes = Database(self._url, PROBE_CONNECTIONS)
+        # What `resource(session, kind)` looks through.
+        self.resources: list[object] = [self.background]
+        self._session_info = {RESOURCES: self.resources, LIMITS: worker.limits if worker else {}}
+        for database in (self.database, self.background, self.probes):
+            database.session_info = self._session_info
+        self._forget_parts()
+
+    def _forget_parts(self) -> None:
+        """They belong to one event loop. An application's tests run the same runtime on many, one after another."""
         self.change_stream: ChangeStream | None = None
         self._consumer: Consumer | None = None
-        self._databases = [self.database, self.background, self.probes]
+        self._loops: dict[str, Loop] = {}
         self._wakers: list[Callable[[], None]] = []
         self._types: list[KnownTypes] = []
         self._tasks: list[asyncio.Task[None]] = []
-        self._loops: dict[str, Loop] = {
-            "retention": partial(retention.run, self.background, settings.retention_seconds)
-        }
-        session_info: dict[str, Any] = {RESOURCES: self.resources}
 
-        if settings.relay_mode != "off":
-            self.relay = Relay(service, settings, self.background)
-            self._loops["relay"] = self.relay.run
-            self._wakers.append(partial(self.relay.backlog.sweep_within, 0))
-            session_info[event_writer.ON_COMMIT] = self.relay.backlog.hint
-        if self.relay and settings.relay_mode == "cdc":
-            self.change_stream = ChangeStream(self.background, self.relay.backlog)
+    def migrate(self) -> None:
+        """Makes or upgrades the tables of the outbox, the inbox and jobs. Several replicas may call it together."""
+        schema.migrate(self.service, self._url)
+
+    @asynccontextmanager
+    async def assembled(self, resources: Iterable[object] = (), *, one_handler: bool = False) -> AsyncIterator[None]:
+        """Makes the parts and starts none of them, so that a test's harness can drive them step by step."""
+        if self._loops:
+            raise RuntimeError("this runtime is running already")
+        async with AsyncExitStack() as cleanup:
+            cleanup.callback(self._forget_parts)
+            cleanup.callback(self.resources.__delitem__, slice(len(self.resources), None))
+            self.resources += resources
+            pools = [self.database, self.background, self.probes]
+            cleanup.push_async_callback(_close, pools)
+            self._loops["retention"] = partial(retention.run, self.background, self.settings.retention_seconds)
+            if self.settings.broker_url and self.settings.relay_mode != "off":
+                self._add_relay(cleanup)
+            for name, executor in self._executors(one_handler).items():
+                self._types.append(executor.types)
+                self._loops[name] = executor.run
+                self._wakers.append(executor.changed.set)
+                cleanup.enter_context(wakeups.NEW_WORK.calling(executor.changed.set))
+                pools += executor.call_databases
+            for pool in pools:
+                pool.session_info = self._session_info
+            yield
+
+    def _add_relay(self, cleanup: AsyncExitStack) -> None:
+        relay = Relay(self.service, self.settings, self.background)
+        self._loops["relay"] = relay.run
+        self._wakers.append(partial(relay.backlog.sweep_within, 0))
+        cleanup.enter_context(wakeups.NEW_EVENTS.calling(relay.backlog.hint))
+        if self.settings.relay_mode == "cdc":
+            self.change_stream = ChangeStream(self.background, relay.backlog)
             self._loops["change stream"] = self.change_stream.run
-        if inbox and service.subscribes_to and isinstance(settings, Settings):
-            self._add_consumer(inbox, settings, around)
-        if worker and isinstance(settings, Settings):
-            session_info |= self._add_worker(worker, settings, around)
-        for database in self._databases:
-            database.session_info = session_info
 
-    def _add_consumer(self, inbox: Inbox, settings: Settings, around: Around | None) -> None:
-        places = max(2, settings.database_pool_size // 2)
-        dispatcher = InboxDispatcher(self.service, inbox, settings, self.background, places, around)
-        self._add_executor("handlers", dispatcher)
-        self._consumer = Consumer(self.service, settings, dispatcher)
-        self._loops["consumer"] = self._consumer.run
-
-    def _add_worker(self, worker: Worker, settings: Settings, around: Around | None) -> dict[str, object]:
-        """Returns what `jobs.add` needs in a session's info."""
-        if not settings.worker_enabled:
+    def _executors(self, one_handler: bool) -> dict[str, Executor[Any]]:
+        settings, executors = self.settings, dict[str, Executor[Any]]()
+        if self._inbox and settings.consumer_enabled:
+            places = 1 if one_handler else max(2, settings.database_pool_size // 2)
+            self.handlers = InboxDispatcher(self.service, self._inbox, settings, self.background, places, self._around)
+            executors["handlers"] = self.handlers
+            if settings.broker_url and self.service.has_queue:
+                self._consumer = Consumer(self.service, settings, self.handlers)
+                self._loops["consumer"] = self._consumer.run
+        if self._worker and settings.worker_enabled:
+            # Even with no types, as it clears away the tick of a schedule that has been removed.
+            executors["worker"] = self.jobs = JobDispatcher(self._worker, self._url, self.background, self._around)
+        elif self._worker:
             # It may add jobs that older workers cannot read, so they must know of its release.
-            self._types.append(types := KnownTypes(self.background, "jobs", worker.versions))
+            self._types.append(types := KnownTypes(self.background, "jobs", self._worker.versions))
             self._loops["job types"] = types.keep_reporting
-            return {job_writer.LIMITS: worker.limits}
-        # Even with no types, as it clears away the tick of a schedule that has been removed.
-        dispatcher = JobDispatcher(worker, settings.database_url.get_secret_value(), self.background, around)
-        self._add_executor("worker", dispatcher)
-        return {job_writer.LIMITS: worker.limits, job_writer.ON_COMMIT: dispatcher.changed.set}
-
-    def _add_executor(self, name: str, executor: Executor[Any]) -> None:
-        self._types.append(executor.types)
-        self._loops[name] = executor.run
-        self._databases += executor.call_databases
-        self._wakers.append(executor.changed.set)
+        return executors
 
     def is_alive(self) -> bool:
         return not any(task.done() for task in self._tasks)
@@ -147,27 +163,31 @@ class Runtime:
                     await types.report()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        stop = asyncio.Event()
-        self._tasks = [
-            asyncio.create_task(supervise(name, partial(self._run_checked, loop, stop), stop), name=name)
-            for name, loop in self._loops.items()
-        ]
-        try:
-            await self._report_types()
-            if self._consumer and self.service.starts == "now":
-                # So that, unless a server is away, whatever happens once the service answers is after its start.
-                await wait_for(self._consumer.subscribed, SUBSCRIBE_WAIT_SECONDS)
-            log.info("started", tasks=list(self._loops), relay_mode=self.settings.relay_mode)
-            yield
-        finally:
-            # Drain, then abort. An abort loses nothing: it is no worse than a crash.
-            stop.set()
-            self.wake()
-            _, late = await asyncio.wait(self._tasks, timeout=shutdown.TASK_DRAIN_SECONDS)
-            for task in late:
-                task.cancel()
-            closing = [asyncio.create_task(database.close()) for database in self._databases]
-            await asyncio.wait([*late, *closing], timeout=shutdown.TASK_ABORT_SECONDS)
-            exporting.flush(shutdown.TRACE_FLUSH_SECONDS)
-            log.info("stopped", aborted=[task.get_name() for task in late])
+    async def running(self, resources: Iterable[object] = ()) -> AsyncIterator[None]:
+        """Runs the relay, the consumer and the worker. `resource(session, kind)` finds each of `resources`."""
+        async with self.assembled(resources):
+            stop = asyncio.Event()
+            self._tasks = [
+                asyncio.create_task(supervise(name, partial(self._run_checked, loop, stop), stop), name=name)
+                for name, loop in self._loops.items()
+            ]
+            try:
+                await self._report_types()
+                if self._consumer and self.service.starts == "now":
+                    # So that, unless a server is away, whatever happens once the service answers is after its start.
+                    await wait_for(self._consumer.subscribed, SUBSCRIBE_WAIT_SECONDS)
+                log.info("started", tasks=list(self._loops), relay_mode=self.settings.relay_mode)
+                yield
+            finally:
+                # Drain, then abort. An abort loses nothing: it is no worse than a crash.
+                stop.set()
+                self.wake()
+                _, late = await asyncio.wait(self._tasks, timeout=shutdown.TASK_DRAIN_SECONDS)
+                for task in late:
+                    task.cancel()
+                await asyncio.wait(self._tasks, timeout=shutdown.TASK_ABORT_SECONDS)
+                log.info("stopped", aborted=[task.get_name() for task in late])
+
+
+async def _close(pools: Iterable[Database]) -> None:
+    await asyncio.wait([asyncio.create_task(pool.close()) for pool in pools], timeout=shutdown.CLOSE_SECONDS)

@@ -13,20 +13,26 @@ from ..jobs import Worker
 from ..resources import RESOURCES
 from ..runner.call import Around
 from ..settings import Settings
+from ..topology import Service
+from .process import Runtime
 
 
 @dataclass(frozen=True)
 class Wiring:
-    inbox: Inbox | None
-    worker: Worker | None
+    inbox: Inbox
+    worker: Worker
     settings: type[Settings]
     lifespan: Lifespan[FastAPI] | None
     around: Around | None = None
 
     @asynccontextmanager
-    async def opened(self, app: FastAPI, resources: list[object]) -> AsyncIterator[Mapping[str, Any]]:
-        """Runs the service's own lifespan, and adds what it yields to `resources`."""
-        app.state[RESOURCES] = resources
+    async def opened(
+        self, app: FastAPI, service: Service, settings: Settings
+    ) -> AsyncIterator[tuple[Runtime, Mapping[str, Any]]]:
+        """Runs the service's own lifespan. Gives a runtime that has not started, and what the lifespan has yielded."""
+        runtime = Runtime(service, inbox=self.inbox, worker=self.worker, around=self.around, **settings.keywords())
+        runtime.resources.append(settings)
+        app.state[RESOURCES] = runtime.resources
         async with self.lifespan(app) if self.lifespan else nullcontext() as state:
-            resources.extend((state or {}).values())
-            yield state or {}
+            runtime.resources.extend((state or {}).values())
+            yield runtime, state or {}

@@ -4,17 +4,14 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from typing import Any
 
 import httpx
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..database import Database
-from ..runtime.process import Runtime
-from ..settings import Settings, TokenSettings
-from ..topology import Service
+from ..runtime import Runtime
+from ..settings import TokenSettings
 from ..web.auth import Authenticator, issue_token
 from ..web.visit import Capacity
 from .deployment import TOKEN_SECONDS
@@ -25,19 +22,15 @@ log = logging.getLogger(__name__)
 class InProcess(httpx.BaseTransport):
     """Serves each request on `runner`, where the service's lifespan is open and has yielded `state`."""
 
-    def __init__(self, app: ASGIApp, state: Mapping[str, Any], runner: asyncio.Runner) -> None:
-        self._app, self._state, self._runner = app, dict(state), runner
+    def __init__(self, app: ASGIApp, state: Mapping[str, Any], runtime: Runtime, runner: asyncio.Runner) -> None:
+        self._app, self._runner = app, runner
         self._tokens = TokenSettings.model_construct(jwt_secret=SecretStr(secrets.token_hex()))
-
-    async def open(self, service: Service, settings: Settings, database: Database, cleanup: AsyncExitStack) -> None:
-        """Adds what `create_app` gives to routes. No loop is started, so only the test runs handlers and jobs."""
-        runtime = Runtime(service, settings.model_copy(update={"relay_mode": "off"}), inbox=None)
-        for pool in (runtime.database, runtime.background, runtime.probes):
-            cleanup.push_async_callback(pool.close)
-        self._state |= {
+        # With what `create_app` gives to routes.
+        self._state = {
+            **state,
             "runtime": runtime,
             "authenticator": Authenticator(self._tokens),
-            Capacity.KEY: Capacity(database, settings.database_pool_size),
+            Capacity.KEY: Capacity(runtime.database, runtime.settings.database_pool_size),
         }
 
     def client(self, subject: str, scope: str) -> httpx.Client:

@@ -12,17 +12,13 @@ import httpx
 from fastapi import FastAPI
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from ..database import Database, as_json
+from ..database import as_json
 from ..events import Event, payloads
 from ..ids import new_id
 from ..inbox import Inbox
 from ..inbox.consumer import HELD_PAUSE_SECONDS
-from ..inbox.dispatcher import InboxDispatcher
 from ..inbox.messages import Message
 from ..jobs import Worker
-from ..jobs.dispatcher import JobDispatcher
-from ..jobs.writer import LIMITS
-from ..resources import RESOURCES
 from ..runner.call import Around
 from ..runner.executor import Executor
 from ..runtime.wiring import Wiring
@@ -98,32 +94,26 @@ class Harness:
         **settings: Any,
     ) -> None:
         if inbox or worker:
-            app, wiring = FastAPI(), Wiring(inbox, worker, Settings, None, around)
+            app, wiring = FastAPI(), Wiring(inbox or Inbox(), worker or Worker(), Settings, None, around)
         else:
             app = import_module(f"{service.package}.main").app
             wiring = app.state.wiring
         # Nothing comes from the environment, where it could name a real server.
-        unread: dict[str, Any] = {
-            "_env_file": None,
-            "_env_prefix": "\0",
-            "database_url": url,
-            "broker_url": "amqp://unused.invalid",
-        }
-        self.database = Database(url, pool_size=4)
-        resources: list[object] = [loaded := wiring.settings(**unread, **settings), self.database]
-        self._url, self._ahead = url, 0.0
-        self._job_types = list((worker := wiring.worker or Worker()).types)
-        self._handlers = InboxDispatcher(service, wiring.inbox or Inbox(), loaded, self.database, 1, wiring.around)
-        self._jobs = JobDispatcher(worker, url, self.database, wiring.around)
+        loaded = wiring.settings.of(**{"database_url": url, "broker_url": None, **settings})
+        self._service, self._url, self._ahead = service, url, 0.0
+        self._job_types = list(wiring.worker.types)
         self._runner, self._cleanup = asyncio.Runner(), AsyncExitStack()
-        for database in (self.database, *self._handlers.call_databases, *self._jobs.call_databases):
-            database.session_info |= {RESOURCES: resources, LIMITS: worker.limits}
-            self._cleanup.push_async_callback(database.close)
-        state = self._runner.run(self._cleanup.enter_async_context(wiring.opened(app, resources)))
+        self._runner.run(self._open(app, wiring, loaded))
+
+    async def _open(self, app: FastAPI, wiring: Wiring, settings: Settings) -> None:
+        """No loop is started, so only the test runs handlers and jobs."""
+        runtime, state = await self._cleanup.enter_async_context(wiring.opened(app, self._service, settings))
+        runtime.settings.consumer_enabled = runtime.settings.worker_enabled = True
+        await self._cleanup.enter_async_context(runtime.assembled(one_handler=True))
+        self.database, self._handlers, self._jobs = runtime.database, runtime.handlers, runtime.jobs
         for executor in (self._handlers, self._jobs):
-            self._runner.run(executor.types.report())
-        self._service, self._routes = service, InProcess(app, state, self._runner)
-        self._runner.run(self._routes.open(service, loaded, self.database, self._cleanup))
+            await executor.types.report()
+        self._routes = InProcess(app, state, runtime, self._runner)
 
     def close(self) -> None:
         self._runner.run(self._cleanup.aclose())
