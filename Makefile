@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COMPOSE ?= docker compose
+# Each worker has its own PostgreSQL and RabbitMQ. Many tests wait for a lease or a time-out, so three suit two cores.
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=worksteal
 
-.PHONY: run compose test test-console model lint lock
+.PHONY: run compose test test-all test-console model lint lock
 
 run: .venv/installed
 	$(BIN)/orderflow up $(ARGS)
@@ -11,23 +13,15 @@ compose:
 	sh deploy/compose/secrets.sh
 	$(COMPOSE) up --build $(ARGS)
 
-# Each worker has its own PostgreSQL and RabbitMQ. Many tests wait for a lease or a time-out, so three suit two cores.
 test: lint
-	$(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
+	$(PYTEST) -m 'not (slow or console or image)' $(ARGS)
+
+# `make test`, and then what it leaves out: the slow tests, and those that need Chromium.
+test-all: test
+	$(PYTEST) -m '(slow or console) and not image' $(ARGS)
 
 test-console: .venv/installed
 	$(BIN)/pytest -m console $(ARGS)
-
-# example
-.PHONY: test-image test-removal
-
-test-image: .venv/installed
-	$(BIN)/pytest -m image $(ARGS)
-
-# All of tests/shared once more, in a copy without the example.
-test-removal: .venv/installed
-	ALL_OF_SHARED=1 $(BIN)/pytest tests/tools/test_forking.py -k without_the_example
-# /example
 
 model:
 	sh model/check.sh
@@ -49,3 +43,6 @@ lock:
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraint requirements.lock --all-extras --requirement pyproject.toml --editable .
 	touch $@
+
+# A folder of tests can bring targets of its own.
+-include $(wildcard tests/*/targets.mk)

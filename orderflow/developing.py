@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from orderflow.console import RelayMode, ServiceArgument, local_stack, of_the_example, out
+from orderflow.console import RelayMode, ServiceArgument, local_stack
 
 app = typer.Typer()
 
@@ -107,12 +107,3 @@ def contracts(
     from orderflow.contracts import run
 
     raise typer.Exit(run(record=record, strict=strict))
-
-
-@app.command(hidden=not of_the_example("commands"))
-def remove_example() -> None:
-    """Take out the orders and the warehouse, with all that is only theirs."""
-    if removal := of_the_example("removal"):
-        removal.run()
-    else:
-        out.print("The example has been removed already.")

@@ -15,17 +15,6 @@ from shared.testing.preloading import Forked
 ROOT = Path(__file__).parent.parent
 
 
-# example
-def order_created(order_id, **quantities):
-    from shared.contracts.orders import Line, OrderCreated
-
-    lines = [Line(sku=sku, quantity=count, unit_price_minor=0) for sku, count in (quantities or {"MUG": 1}).items()]
-    return OrderCreated(order_id=order_id, customer_id="c-1", currency="USD", total_minor=0, lines=lines)
-
-
-# /example
-
-
 def insert_event(deployment, subject, sequence, payload=None, kind="order.noted.v1", service="orders"):
     """As any writer in the service's database could."""
     event_id = new_id()

@@ -1,4 +1,4 @@
-# What `make test` leaves out for time: the slow drills, all the tests of shared/ without the example,
+# What `make test-all` leaves out for time: the slow drills, all the tests of shared/ without the example,
 # and the commands as the image runs them.
 name: drills
 

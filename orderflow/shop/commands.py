@@ -80,3 +80,11 @@ def bench(
         from orderflow.shop.bench import runner
 
         runner.run(names or [], events, rounds, as_json)
+
+
+@app.command()
+def remove_example() -> None:
+    """Take out the orders and the warehouse, with all that is only theirs."""
+    from orderflow.shop import removal
+
+    removal.run()

@@ -9,7 +9,7 @@ from shared.contracts.orders import OrderCancelRequested
 from shared.ids import new_id
 from shared.testing.harness import cloud_event
 from tests.orders.placing import place_order
-from tests.support import order_created
+from tests.system.shop import order_created
 
 seeded = settings(
     max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -13,7 +13,8 @@ from orderflow.shop.drills.scene import order_body
 from shared.contracts.reservations import ReservationConfirmed, ReservationReleased
 from shared.testing.harness import cloud_event
 from shared.testing.waiting import until
-from tests.support import order_created, web_server
+from tests.support import web_server
+from tests.system.shop import order_created
 
 KEY = "provider-key"
 

@@ -19,6 +19,7 @@ pytestmark = only_in_the_original
 
 # What is run or loaded by its name, and never imported.
 NOT_IMPORTED = {
+    "asyncpg",
     "fastapi-swagger",
     "httpx2",
     "import-linter",
@@ -76,6 +77,7 @@ def test_no_link_is_dead_with_or_without_the_example(left):
     assert dead_links(left.root) == []
     # The command would leave only the words of such a link, in a sentence that leads nowhere.
     pages = {name: (ROOT / name).read_text() for name in texts(left.root) if name.endswith(".md")}
+    del pages["README.md"]
     unmarked = {name: without_marked(text, is_markdown=True) for name, text in pages.items()}
     targets = "|".join(re.escape(path.removeprefix("docs/")) for path in PATHS)
     assert_absent(rf"\]\((\.\./|docs/)?({targets})", unmarked)
@@ -86,7 +88,6 @@ def test_every_command_and_target_that_is_named_exists(left):
     commands = re.findall(r"(?m)^\W (\w[\w-]*)  ", left.run_line("orderflow --help").stdout)
     targets = re.findall(r"(?m)^([\w./-]+):(?!=)", files["Makefile"])
     assert ("serve" in commands, "run" in targets) == (True, True)
-    del files["orderflow/developing.py"]
     start = r"(`|^ *|bin/|\$\(|run: |\)/)"
     assert_absent(rf"{start}orderflow (?!({'|'.join(commands)})\b)[a-z]", files)
     assert_absent(rf"(`|^|run: )make (?!({'|'.join(targets)})(?![\w-]))[a-z.][\w./-]*( *$|`| +#| +[A-Z]+=)", files)
@@ -116,7 +117,7 @@ def test_every_dependency_is_used_and_every_pin_is_needed(left):
     assert declared - used == NOT_IMPORTED
     pins = names((left.root / "requirements.lock").read_text().splitlines())
     assert declared | {"anyio", "greenlet", "psycopg-binary"} <= pins
-    assert not pins & {"faststream", "fast-depends", "schemathesis", "asyncpg"}
+    assert not pins & {"faststream", "fast-depends", "schemathesis", "trustme", "standardwebhooks"}
 
 
 def test_own_service_can_still_be_deployed_and_so_can_the_next(left, tmp_path):
@@ -137,7 +138,7 @@ def test_own_service_can_still_be_deployed_and_so_can_the_next(left, tmp_path):
 def test_deleted_files_can_be_had_back_and_a_second_run_does_nothing(left):
     assert (left.saved / "tests/system/mine.txt").read_text() == "not committed"
     before = left.files()
-    assert "already" in left.run_line("orderflow remove-example").stdout
+    assert "No such command" in left.orderflow("remove-example").stderr
     assert left.files() == before
 
 

@@ -2,7 +2,7 @@ import re
 
 from shared.ids import new_id
 from shared.testing.harness import cloud_event
-from tests.support import order_created
+from tests.system.shop import order_created
 
 
 def message(**attributes):

@@ -6,7 +6,7 @@ from shared.contracts.orders import OrderCancelRequested
 from shared.contracts.reservations import ReservationConfirmed
 from shared.ids import new_id
 from shared.testing.harness import cloud_event
-from tests.support import order_created
+from tests.system.shop import order_created
 
 ORDER = new_id()
 CREATED = cloud_event(order_created(ORDER), ORDER, 1)

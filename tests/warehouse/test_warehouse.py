@@ -8,7 +8,7 @@ from shared.contracts.reservations import ReservationConfirmed
 from shared.ids import new_id
 from shared.refusals import Conflict
 from shared.testing.harness import cloud_event
-from tests.support import order_created
+from tests.system.shop import order_created
 from warehouse_service import locks, service
 from warehouse_service.models import Reservation, Stock
 

@@ -4,20 +4,32 @@ import ast
 import re
 import tomllib
 from collections.abc import Callable
+from pathlib import Path
 
 from orderflow.scaffold.lists import KUBERNETES, SERVICES
 
 # The example's services and their packages, and its modules in `shared.contracts`.
 PACKAGES = {"orders": "order_service", "warehouse": "warehouse_service"}
 CONTRACTS = ("orders", "reservations")
+# What only the example needs, beside the extra `peers`. The tests of `shared` list asyncpg a second time.
+DEPENDENCIES = ("standardwebhooks", "asyncpg", "trustme", "jsonschema", "kubernetes-validate", "schemathesis")
 
 _NAME = f"(?:{'|'.join(PACKAGES)})"
 _PREFIX = f"{_NAME.upper()}_"
 
 
-def _without_item(text: str, item: str, separator: str = ",") -> str:
-    """From each list that has it, with one of the separators beside it."""
-    for pattern in (rf"{item}\s*{separator}\s*", rf"\s*{separator}\s*{item}", item):
+def without_entries(root: Path) -> dict[Path, str]:
+    """The new text of each file. One that the project has deleted is left out."""
+    paths = {root / name: edit for name, edit in _EDITS.items() if (root / name).exists()}
+    texts = {path: edit(path.read_text(encoding="utf-8")) for path, edit in paths.items()}
+    if (lock := root / "requirements.lock").exists():
+        texts[lock] = _without_unused_pins(lock.read_text(encoding="utf-8"), texts[root / "pyproject.toml"])
+    return texts
+
+
+def _without_item(text: str, item: str) -> str:
+    """From each list that has it, with one of the commas beside it."""
+    for pattern in (rf"{item}\s*,\s*", rf"\s*,\s*{item}", item):
         text = re.sub(pattern, "", text)
     return text
 
@@ -34,7 +46,10 @@ def _topology(text: str) -> str:
     return text
 
 
-def _import_contracts(text: str) -> str:
+def _pyproject(text: str) -> str:
+    for name in DEPENDENCIES:
+        text = re.sub(rf'(?m)^ +"{name}(?![\w-]).*\n', "", text, count=1)
+    text = re.sub(r"(?ms)^peers = \[.*?\]\n", "", text)
     package = rf"\b(?:{'|'.join(PACKAGES.values())})\b"
     return _without_item(re.sub(rf"{package} \| | \| {package}", "", text), f'"{package}"')
 
@@ -51,7 +66,7 @@ def _kubernetes(text: str) -> str:
     return re.sub(r"(?m)^resources: \[[^\]]*", lambda found: _without_item(found[0], rf"\b{_NAME}\b"), text)
 
 
-def without_unused_pins(lock: str, pyproject: str) -> str:
+def _without_unused_pins(lock: str, pyproject: str) -> str:
     """Each line of the lock file ends by naming who needs its package, so no registry has to be asked."""
     project = tomllib.loads(pyproject)["project"]
     extras = project.get("optional-dependencies", {}).values()
@@ -68,9 +83,9 @@ def without_unused_pins(lock: str, pyproject: str) -> str:
     return re.sub(r"(?m)^(([\w-]+)==.*# via )(.*)\n", kept, lock)
 
 
-EDITS: dict[str, Callable[[str], str]] = {
+_EDITS: dict[str, Callable[[str], str]] = {
     SERVICES: _topology,
-    "pyproject.toml": _import_contracts,
+    "pyproject.toml": _pyproject,
     "docker-compose.yml": _compose,
     "deploy/compose/databases.sql": lambda text: re.sub(rf"\n\\getenv {_NAME}_(?:.+\n)+", "", text),
     KUBERNETES: _kubernetes,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 
-import asyncpg
+import asyncpg  # type: ignore[import-untyped]
 import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 from sqlmodel.ext.asyncio.session import AsyncSession

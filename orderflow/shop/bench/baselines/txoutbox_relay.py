@@ -2,7 +2,7 @@
 
 import os
 
-import asyncpg
+import asyncpg  # type: ignore[import-untyped]
 import uvloop
 from txoutbox import OutboxMessage, Relay, RelayConfig
 from txoutbox.adapters.postgres import PostgresStorage

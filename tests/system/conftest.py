@@ -1,0 +1,3 @@
+from tests.system.shop import scene
+
+__all__ = ["scene"]
