@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Lifespan, Scope
 from . import PROJECT
 from .inbox import Inbox
 from .jobs import Worker
-from .ops import console, probes
+from .ops import probes
 from .ops import routes as ops_routes
 from .runner.call import Around
 from .runtime import Runtime
@@ -96,7 +96,7 @@ def create_app(
 
     app = _App(service, partial(settings.load, service), lifespan=run)
     app.state.wiring = wiring
-    for router in (*routers, probes.router, ops_routes.router, console.router, docs.router):
+    for router in (*routers, probes.router, ops_routes.router, docs.router):
         app.include_router(router)
     docs.add_descriptions(app, service)
     return app

@@ -20,8 +20,9 @@ from ..topology import Service
 from ..values import Moment, Name, Text
 from ..web.auth import Caller
 from ..web.paging import Page, PageDep, cursor_for
-from ..web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
+from ..web.routing import CallerDep, RuntimeDep
 from . import activity, failures, finding, letters, listing, peers, status
+from .access import LOGIN, SessionDep, ops_router
 from .schemas import (
     About,
     Count,
@@ -36,7 +37,7 @@ from .schemas import (
     TypeName,
 )
 
-router = secured_router("ops", "ops:read", prefix="/ops", tag="ops")
+router = ops_router("ops", "ops:read")
 
 _GAP_KEY = TypeAdapter(tuple[Name, SequenceNumber])
 
@@ -72,7 +73,7 @@ def subscriber_named(runtime: Runtime, to: str | None, pointer: str) -> Service 
 
 
 @router.get("/about")
-async def get_about(runtime: RuntimeDep, caller: CallerDep) -> About:
+async def get_about(request: Request, runtime: RuntimeDep, caller: CallerDep) -> About:
     """Which service this is, and what the token may do. It needs neither the database nor the broker."""
     service = runtime.service
     return About(
@@ -81,6 +82,7 @@ async def get_about(runtime: RuntimeDep, caller: CallerDep) -> About:
         peers=peers.of(runtime),
         caller=caller.subject,
         may_repair=_is_operator(caller),
+        has_docs=LOGIN not in request.scope,
     )
 
 

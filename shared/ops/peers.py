@@ -37,7 +37,7 @@ async def forward(runtime: Runtime, request: Request, peer: str, path: str, fiel
     if peer not in of(runtime) or not _ROUTES.fullmatch(path):
         raise NotFound("That is not a route of a peer in CONSOLE_PEERS.")
     query = [(name, value) for name, value in request.query_params.items() if name != "peer"]
-    headers = {"Authorization": request.headers["authorization"]}
+    headers = {"Authorization": request.headers.get("authorization", "")}
     body = bytearray()
     try:
         async with (

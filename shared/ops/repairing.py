@@ -19,8 +19,9 @@ from ..telemetry.logs import log
 from ..web import problems
 from ..web.auth import Caller
 from ..web.paging import Item, Page, PageRequest
-from ..web.routing import CallerDep, RuntimeDep, SessionDep, secured_router
+from ..web.routing import CallerDep, RuntimeDep
 from . import letters, listing, peers
+from .access import SessionDep, ops_router
 from .looking import subscriber_named
 from .schemas import (
     Count,
@@ -38,7 +39,7 @@ from .schemas import (
     SkipGaps,
 )
 
-router = secured_router("ops", prefix="/ops", tag="ops")
+router = ops_router("ops")
 
 _ONE = PageRequest(limit=1, cursor=None)
 _REFUSED = problems.documented(404, 409)

@@ -154,6 +154,7 @@ class About(BaseModel):
     peers: tuple[str, ...] = Field(description="CONSOLE_PEERS")
     caller: str
     may_repair: bool
+    has_docs: bool = Field(description="Whether /docs is served beside /console")
 
 
 class Found(BaseModel):

@@ -62,10 +62,11 @@ _PAUSE = """
 UPDATE work_types SET paused_at = coalesce(paused_at, now()), paused_by = coalesce(paused_by, %(by)s)
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """
+# `held_until` then says when the type could start again, so that its backlog is not late the moment it is resumed.
 _RESUME = """
 WITH of_per_values AS (
     UPDATE worker_limits SET held_until = NULL WHERE %(kind)s = 'jobs' AND type = %(type)s AND held_until IS NOT NULL)
-UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = NULL
+UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = worker_now()
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
 """
 _HOLD = """

@@ -39,14 +39,13 @@ class Admission:
         self._check_due = False
         _QUEUED.set_function(lambda: len(self._queue))
 
-    async def enter(self, session: AsyncSession, *, urgent: bool = False) -> None:
+    async def enter(self, session: AsyncSession) -> None:
         if len(self._admitted) < self._places or session in self._admitted:
             return self._admitted.add(session)
-        if len(self._queue) >= MAX_QUEUED and not urgent:
+        if len(self._queue) >= MAX_QUEUED:
             raise busy()
         admitted = asyncio.get_running_loop().create_future()
-        join = self._queue.appendleft if urgent else self._queue.append
-        join((time.monotonic() + POOL_WAIT_SECONDS, session, admitted))
+        self._queue.append((time.monotonic() + POOL_WAIT_SECONDS, session, admitted))
         self._check_soon()
         try:
             if not await admitted:

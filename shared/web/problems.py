@@ -112,11 +112,11 @@ def _pointer(location: tuple[str | int, ...]) -> str:
     return "".join("/" + str(step)[:100].replace("~", "~0").replace("/", "~1") for step in steps)
 
 
-async def _to_problem(request: Request, error: Exception) -> Response:
+async def to_problem(request: Request, error: Exception) -> Response:
     match error:
         case HTTPException(__cause__=Refusal() as refusal) if error.status_code == 400:
             # FastAPI wraps whatever is raised while it reads a body.
-            return await _to_problem(request, refusal)
+            return await to_problem(request, refusal)
         case Refusal():
             faults = None if error.pointer is None else [Fault(pointer=error.pointer, detail=error.detail)]
             return _answer(error.status, error.slug, error.detail, faults)
@@ -142,4 +142,4 @@ async def _to_problem(request: Request, error: Exception) -> Response:
 def install(app: FastAPI) -> None:
     expected = (Refusal, RequestValidationError, HTTPException, BrokerError, SQLAlchemyError, psycopg.Error)
     for kind in (*expected, Exception):
-        app.add_exception_handler(kind, _to_problem)
+        app.add_exception_handler(kind, to_problem)

@@ -50,8 +50,8 @@ class _JsonRequest(Request):
             raise UnsupportedMediaType("not-json", "Send JSON, with the header `Content-Type: application/json`.")
 
 
-class _Route(APIRoute):
-    """Checks the token before it reads the body, and queues for the database before it parses the body."""
+class JsonRoute(APIRoute):
+    """A route that knows its caller before it reads the body, and takes only JSON."""
 
     # None for a public route.
     scopes: Sequence[str] | None = None
@@ -64,29 +64,38 @@ class _Route(APIRoute):
         if self.methods != {"GET"}:
             self.responses = {**problems.documented(400, 408, 413, 415), **self.responses}
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle, scopes, field = super().get_route_handler(), self.scopes, self.body_field
-        uses_session = _depends_on(self.dependant, _session)
+    async def caller(self, request: Request) -> Caller:
+        caller: Caller = await request.state.authenticator.caller(request.headers.get("authorization", ""))
+        if caller.scopes.isdisjoint(scopes := self.scopes or ()):
+            raise Forbidden(f"The token needs the scope {' or '.join(scopes)}.")
+        return caller
+
+    async def with_body(self, request: Request) -> Request:
+        """Reads the body, and leaves it for FastAPI to parse."""
+        request, field = _JsonRequest(request.scope, request.receive), self.body_field
         is_raw = field and (isinstance(field.field_info, params.Form) or field.field_info.annotation is bytes)
-        only_json = scopes is not None or (field and not is_raw)
+        if request.method != "GET" and await request.body() and (self.scopes is not None or (field and not is_raw)):
+            request.require_json()
+            if not field and await request.json() not in ({}, None):
+                raise Invalid("invalid-request", "This route takes no fields.", pointer="")
+        return request
+
+
+class _Route(JsonRoute):
+    """Queues for the database before it parses the body."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle, uses_session = super().get_route_handler(), _depends_on(self.dependant, _session)
 
         async def guard(request: Request) -> Response:
-            request = _JsonRequest(request.scope, request.receive)
             state, visit = request.scope["state"], request.scope[Visit.KEY]
-            if scopes is not None:
-                state["caller"] = await state["authenticator"].caller(request.headers.get("authorization", ""))
-                if state["caller"].scopes.isdisjoint(scopes):
-                    raise Forbidden(f"The token needs the scope {' or '.join(scopes)}.")
+            if self.scopes is not None:
+                state["caller"] = await self.caller(request)
                 origin(visit.session).actor = state["caller"].subject
-            has_json = request.method != "GET" and await request.body() and only_json
-            if has_json:
-                request.require_json()
+            request = await self.with_body(request)
             try:
                 if uses_session:
-                    # An overload is when operators most need to get through.
-                    await visit.admit(urgent=scopes is not None and set(scopes) <= {"ops", "ops:read"})
-                if has_json and not field and await request.json() not in ({}, None):
-                    raise Invalid("invalid-request", "This route takes no fields.", pointer="")
+                    await visit.admit()
                 state["session"] = visit.session
                 response = await handle(request)
                 # Nothing is committed here. Each route commits for itself, before its answer is sent.
@@ -105,13 +114,13 @@ def _depends_on(dependant: Dependant, call: object) -> bool:
 def has_body_limit(route: object) -> bool:
     """A plain route that takes no session is left as FastAPI has it, so that it can take large uploads."""
     if isinstance(route, APIRoute):
-        return isinstance(route, _Route) or _depends_on(route.dependant, _session)
+        return isinstance(route, JsonRoute) or _depends_on(route.dependant, _session)
     return route is None
 
 
-def secured_router(*scopes: str, prefix: str = "", tag: str) -> APIRouter:
+def secured_router(*scopes: str, prefix: str = "", tag: str, route_class: type[JsonRoute] = _Route) -> APIRouter:
     """A router whose routes need a token with any one of `scopes`, and take only JSON."""
-    route = type("SecuredRoute", (_Route,), {"scopes": scopes})
+    route = type("SecuredRoute", (route_class,), {"scopes": scopes})
     return APIRouter(prefix=prefix, tags=[tag], route_class=route, responses=problems.documented(401, 403, 422, 503))
 
 

@@ -75,9 +75,9 @@ class Visit:
         self._body = await self._capacity.uploads.read(self._receive, int(declared))
         return {"type": "http.request", "body": self._body}
 
-    async def admit(self, *, urgent: bool = False) -> None:
+    async def admit(self) -> None:
         """Queues for a place at the database, unless it has one. Raises `Unavailable` if the process is too busy."""
-        await self._capacity.admission.enter(self.session, urgent=urgent)
+        await self._capacity.admission.enter(self.session)
 
     async def has_lost_changes(self) -> bool:
         """Whether the route has left changes uncommitted: now, or when it stepped aside."""

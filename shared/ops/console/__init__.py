@@ -2,10 +2,8 @@
 
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import RedirectResponse
-
-from ...refusals import NotFound
 
 router = APIRouter(include_in_schema=False)
 
@@ -15,7 +13,7 @@ _HEADERS = {
     # Even if markup in a payload reached the page, it could neither run nor call out.
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
 
@@ -39,5 +37,5 @@ async def page() -> Response:
 @router.get("/console/{name}")
 async def asset(name: str) -> Response:
     if name not in _ASSETS:
-        raise NotFound("The console has no such file.")
+        raise HTTPException(404, "The console has no such file.")
     return _file(name)

@@ -7,7 +7,7 @@ import { $, element, show, steadily } from "./dom.js";
 import { journey } from "./journey.js";
 import { readPlaces } from "./places.js";
 import { replay } from "./repairs.js";
-import { begin, changed, dropUnusedReadings, search, state } from "./state.js";
+import { begin, changed, dropUnusedReadings, keepToken, keptToken, search, signOut, state } from "./state.js";
 import { verdict } from "./verdict.js";
 
 const TICK_MS = 500;
@@ -33,9 +33,11 @@ function clearWhatIsPast() {
 
 function drawSignedIn() {
   const places = readPlaces();
-  const [{ about, status, mayRepair }] = places;
+  const [{ about, status, mayRepair, error }] = places;
   const { title, view } = verdict(places);
   document.title = title;
+  $("main").hidden = !(state.token || about || error);
+  $("#docs").hidden = !about?.has_docs;
   show($("#service"), about?.service);
   show($("#caller"), about && `${about.caller}${mayRepair ? "" : " (read only)"}`);
   show($("#verdict"), view);
@@ -50,19 +52,25 @@ function drawSignedIn() {
 }
 
 function draw() {
+  // Another tab has signed out.
+  if (state.token && state.token !== keptToken()) return begin({ needs: "token" });
   clearWhatIsPast();
-  $("#sign-in").hidden = Boolean(state.token);
-  $("#sign-out").hidden = $("main").hidden = !state.token;
+  $("#sign-in").hidden = state.needs !== "token";
+  $("#login").hidden = state.needs !== "login";
+  $("#sign-out").hidden = !state.token;
   show($("#refusal"), state.refusal);
-  if (state.token) drawSignedIn();
-  else if (drawn.state !== state) $("#sign-in input").focus();
+  if (state.needs) $("main").hidden = true;
+  else drawSignedIn();
+  if (state.needs && drawn.state !== state) $("#sign-in input").focus();
   dropUnusedReadings();
   drawn = { state, search: state.search };
 }
 
-function signIn(text, searched) {
-  const token = text.replace(/["'`]/g, "").trim().replace(/^(authorization:\s*)?bearer(\s+|$)/i, "").replace(/\s/g, "");
-  begin(token, searched, token ? "" : "The token is empty. Paste one that has the scope ops or ops:read.");
+// It takes the token alone, in quotes, as a header, or in the whole link that `orderflow up` prints.
+function signIn(text, search) {
+  const token = text.split("#token=").at(-1).replace(/["'`]/g, "").trim().replace(/^(authorization:\s*)?bearer(\s+|$)/i, "").replace(/\s/g, "");
+  if (token) keepToken(token);
+  begin(token ? { search } : { search, needs: "token", refusal: "The token is empty. Paste one that has the scope ops or ops:read." });
 }
 
 function onSubmit(selector, handle) {
@@ -76,7 +84,7 @@ onSubmit("#sign-in", ({ token }) => signIn(token, state.search));
 onSubmit("#search", ({ text }) => search(text.trim()));
 onSubmit("#replay", ({ since, to }) => replay(since, to));
 $("#search input").oninput = (event) => { if (!event.target.value) search(""); };
-$("#sign-out").onclick = () => begin(null);
+$("#sign-out").onclick = signOut;
 
 // The second half of a double click does nothing, whichever button has come to be under it.
 addEventListener("click", (event) => {
@@ -86,14 +94,19 @@ addEventListener("click", (event) => {
 }, { capture: true });
 
 addEventListener("statechange", () => steadily(draw));
+addEventListener("storage", changed);
 setInterval(changed, TICK_MS);
 
-// At the start, after Back, and when a link is followed. A token in the fragment is never sent to a server.
-(window.onpopstate = () => {
-  const linked = new URLSearchParams(location.hash.slice(1)).get("token");
-  const searched = new URLSearchParams(location.search).get("subject")?.trim() ?? "";
-  if (linked !== null) return signIn(linked, searched);
-  if (!state) return begin(sessionStorage.token, searched);
-  state.search = searched;
+// A token in the fragment is never sent to a server.
+function followAddress(isNewVisit) {
+  const search = new URLSearchParams(location.search).get("subject")?.trim() ?? "";
+  if (location.hash.startsWith("#token=")) return signIn(location.hash, search);
+  if (isNewVisit) return begin({ search });
+  state.search = search;
   changed();
-})();
+}
+
+// Back and Forward can bring a page back as it was left, with all that it knew. It must ask to be let in again.
+addEventListener("pageshow", (event) => event.persisted && followAddress(true));
+addEventListener("popstate", () => followAddress(false));
+followAddress(true);

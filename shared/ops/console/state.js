@@ -11,15 +11,39 @@ export let state;
 
 export const changed = () => dispatchEvent(new Event("statechange"));
 
-export function begin(token, search = "", refusal = "") {
+// Several services may share a host, each under its own prefix.
+const KEY = `orderflow ${location.pathname}`;
+
+// A tab keeps its token beside a mark that all tabs share. Signing out changes the mark, which ends every kept token:
+// also that of a tab which is asleep, or shows another site just now.
+const mark = () => localStorage.getItem(KEY) ?? "";
+export const keepToken = (token) => sessionStorage.setItem(KEY, JSON.stringify([token, mark()]));
+
+export function keptToken() {
+  const [token, keptWith] = JSON.parse(sessionStorage.getItem(KEY)) ?? [];
+  if (keptWith === mark()) return token;
+  sessionStorage.removeItem(KEY);
+}
+
+export function signOut() {
+  localStorage.setItem(KEY, Math.random());
+  begin({ needs: "token" });
+}
+
+// `needs` is "token" or "login" while the page is shut. With no token, the application's cookie may let it in.
+export function begin({ search = "", needs, refusal }) {
   state?.calls.abort();
-  if (token) sessionStorage.token = token;
-  else delete sessionStorage.token;
   state = {
-    token, search, refusal, readings: new Map(), lines: new Map(), wanted: {}, outcomes: [], noticed: {},
+    token: keptToken(), search, needs, refusal, readings: new Map(), lines: new Map(), wanted: {}, outcomes: [], noticed: {},
     calls: new AbortController(),
   };
   changed();
+}
+
+function shut(response, detail) {
+  sessionStorage.removeItem(KEY);
+  if (state.token) return begin({ search: state.search, needs: "token", refusal: detail ?? "The token was refused." });
+  begin({ search: state.search, needs: /bearer/i.test(response.headers.get("www-authenticate")) ? "token" : "login" });
 }
 
 // Shows a journey, and gives it an address of its own, so that Back leads to the one before.
@@ -36,18 +60,20 @@ export async function ask(path, { peer, body, seconds = ANSWER_SECONDS, ...query
   const parameters = new URLSearchParams(Object.entries({ ...query, peer }).filter(([, value]) => value));
   const response = await fetch(`ops/${peer ? "peer/" : ""}${path}?${parameters}`, {
     method: body ? "POST" : "GET",
-    headers: { Authorization: `Bearer ${encodeURI(token)}`, "Content-Type": "application/json" },
+    headers: { "Content-Type": "application/json", ...token && { Authorization: `Bearer ${encodeURI(token)}` } },
     body: body && JSON.stringify(body),
     cache: "no-store",
-    redirect: "error",
+    redirect: "manual",
     signal: AbortSignal.any([calls.signal, AbortSignal.timeout(seconds * 1000)]),
   }).catch((error) => error);
   const answer = await response.json?.().catch(() => null);
   calls.signal.throwIfAborted();
   if (answer && response.ok) return body ? { ...answer, location: response.headers.get("location") } : answer;
-  if ([401, 403].includes(response.status)) begin(null, state.search, answer?.detail ?? "The token was refused.");
+  const detail = typeof answer?.detail === "string" ? answer.detail : null;
+  // An application's login may also redirect to its form, or miss a cookie that it requires.
+  if ([401, 403].includes(response.status) || response.type === "opaqueredirect" || (path === "about" && response.status === 422)) shut(response, detail);
   const cause = response.name === "TimeoutError" ? ` (timed out after ${seconds} s)` : response.status ? ` (${response.status})` : "";
-  const error = new Error(answer?.detail ?? `The service is not answering${cause}.`);
+  const error = new Error(detail ?? `The service is not answering${cause}.`);
   throw Object.assign(error, { slug: answer?.type?.split("/").at(-1) ?? "silent", refused: response.status >= 400 && response.status < 500 });
 }
 

@@ -60,7 +60,8 @@ def test_operator_goes_to_the_front_of_the_queue(kiosk, connect):
         connect("GET /hold")
     await_gauge(kiosk, "queued", 2)
     operator = connect("GET /ops/outbox", CLOSE)
-    await_gauge(kiosk, "queued", 3)
+    # It waits at the pool itself, where no gauge counts it. It is there once a later request has its answer.
+    kiosk.get("/ops/about")
     kiosk.post("/public/bell")
     await_listeners(kiosk, 2)
     answered = answer(operator)

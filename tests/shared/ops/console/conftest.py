@@ -17,13 +17,19 @@ def browser(_started_pair):
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     assert chromium, "install Chromium, so that `chromium` is on the PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(
+            executable_path=chromium,
+            args=["--disable-background-networking"],
+            # People's browsers have this cache on, and Playwright would turn it off.
+            ignore_default_args=["--disable-back-forward-cache"],
+        )
 
 
 @pytest.fixture
 def page(browser, pair, request):
     """`page.open(replica)` signs in. With SCREENSHOTS set to a folder, each test leaves its last view there."""
-    tab, errors = browser.new_page(viewport={"width": 1100, "height": 900}, timezone_id="UTC", locale="en-GB"), []
+    window = browser.new_context(viewport={"width": 1100, "height": 900}, timezone_id="UTC", locale="en-GB")
+    tab, errors = window.new_page(), []
     tab.on("pageerror", errors.append)
 
     def open_console(replica, query="", scope="ops"):
@@ -33,5 +39,5 @@ def page(browser, pair, request):
     yield tab
     if folder := os.getenv("SCREENSHOTS"):
         tab.screenshot(path=f"{folder}/{request.node.name}.png")
-    tab.close()
+    window.close()
     assert not errors

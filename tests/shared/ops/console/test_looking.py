@@ -105,42 +105,6 @@ def test_job_that_hangs_or_keeps_failing_is_trouble_here_and_on_the_peer(page, p
         expect(verdict(page)).to_have_text(re.compile(f"▲ 1 unknown.v1 job failing in receiver{SINCE}.*after 15 s"))
 
 
-def test_forgetting_the_token_leaves_nothing(page, pair):
-    pair.write("private", act="give_up")
-    page.open(pair.receiver, "?subject=private")
-    button(cards(page), "Retry").click()
-    expect(page.get_by_role("status")).to_contain_text("failed again")
-    page.locator("#journey summary").first.click()
-    button(page, "Forget token").click()
-    assert not re.search("private|sender|receiver|no good|operator|<td", page.content())
-    assert (page.url, page.evaluate("sessionStorage.length")) == (f"{pair.receiver.url}/console", 0)
-    sign_in(page, pair.token("sender", "next", "ops"))
-    expect(cards(page)).to_have_count(1)
-    expect(page.get_by_label("Subject")).to_have_value("")
-    expect(page.locator("#journey")).to_be_empty()
-
-
-def test_bad_token_gets_the_form_and_a_plain_sentence(page, pair, monkeypatch):
-    good = pair.token("sender", "operator", "ops")
-    with monkeypatch.context() as patch:
-        patch.setattr("shared.testing.deployment.TOKEN_SECONDS", -3600)
-        expired = pair.token("sender", "operator", "ops")
-    page.goto(f"{pair.sender.url}/console")
-    for token, cause in (
-        ("   ", "is empty"),
-        (good[:-6], "cut short"),
-        ("wrong ✓", "not a JWT"),
-        (expired, "has expired"),
-        (good[:-7], "cut short"),
-        (pair.token("sender", "c", "sender"), "needs the scope ops or ops:read"),
-    ):
-        sign_in(page, token)
-        expect(page.get_by_role("alert")).to_contain_text(cause)
-        assert "Error" not in page.get_by_role("alert").inner_text()
-    sign_in(page, f' "Bearer {good}" ')
-    expect(verdict(page)).to_contain_text(WELL)
-
-
 def test_viewer_sees_the_trouble_with_no_payload_and_no_repair(page, pair):
     pair.write("ann", act="give_up")
     pair.add_job("failed", error="Declined: card 4111", subject="ann")
