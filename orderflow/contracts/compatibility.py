@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Iterator
+from math import ceil, floor
 from typing import Any
 
 Schema = dict[str, Any]
@@ -10,10 +11,12 @@ Schema = dict[str, Any]
 # These say nothing of which values are allowed.
 _REMARKS = {"title", "description", "examples", "default", "deprecated", "readOnly", "discriminator", "$defs"}
 _NESTED = ("items", "additionalProperties", "propertyNames")
-# For each bound, whether the reader's is at least as wide as the writer's.
+# A number's bounds: the sign that makes each a lower one, and whether it leaves out the bound itself.
+_LIMITS = {"minimum": (1, False), "exclusiveMinimum": (1, True), "maximum": (-1, False), "exclusiveMaximum": (-1, True)}
+# For each bound of a size, whether the reader's is at least as wide as the writer's.
 _BOUNDS = {
-    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"), operator.le),
-    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"), operator.ge),
+    **dict.fromkeys(("minLength", "minItems", "minProperties"), operator.le),
+    **dict.fromkeys(("maxLength", "maxItems", "maxProperties"), operator.ge),
 }
 
 
@@ -34,6 +37,16 @@ def _alternatives(schema: Schema | bool, document: Schema) -> list[Schema]:
     elif not (members := rest.pop("anyOf", None) or rest.pop("oneOf", None)):
         return [rest]
     return [each | rest for member in members for each in _alternatives(member, document)]
+
+
+def _stays_within(written: Schema, key: str, limit: float) -> bool:
+    """Whether every number that may be written keeps to this bound of the reader's."""
+    sign, is_exclusive = _LIMITS[key]
+    on_this_side = [name for name in written.keys() & _LIMITS if _LIMITS[name][0] == sign]
+    bounds = [(sign * written[name], _LIMITS[name][1]) for name in on_this_side]
+    if written.get("type") == "integer":
+        bounds = [(floor(bound) + 1 if strict else ceil(bound), False) for bound, strict in bounds]
+    return any(bound >= (sign * limit, is_exclusive) for bound in bounds)
 
 
 class _Comparison:
@@ -57,6 +70,8 @@ class _Comparison:
 
     def _of_one_type(self, written: Schema, read: Schema, path: str) -> Iterator[str]:
         for key, rule in read.items():
+            if key in _LIMITS and _stays_within(written, key, rule):
+                continue
             if key == "properties" and key in written:
                 yield from self._of_fields(written, read, f"{path}." if path else "")
             elif key in ("type", "required") or (key == "additionalProperties" and rule is False):
