@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_jsonable_python
 
 from ..database import as_json
 from ..database.staging import CannotStore
@@ -23,12 +23,14 @@ _WAYS_TO_WRITE = ((True, False), (True, True), (False, True))
 def dump(payload: BaseModel) -> Any:
     faults = []
     for by_alias, round_trip in _WAYS_TO_WRITE:
-        data = payload.model_dump(mode="json", by_alias=by_alias, round_trip=round_trip)
         try:
+            data = payload.model_dump(mode="json", by_alias=by_alias, round_trip=round_trip)
+            # JSON is read only to a certain depth, and an envelope adds a level.
+            from_json(as_json([data]))
             if not (changed := _changed_fields(payload, read(type(payload), data))):
                 return data
             faults.append(f"{', '.join(changed)} would change")
-        except ValidationError as error:
+        except (ValueError, PydanticSerializationError) as error:
             faults.append(describe(error))
     raise CannotStore(f"this {type(payload).__name__} cannot be read back from JSON: {faults[0]}")
 
