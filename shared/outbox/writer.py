@@ -29,7 +29,7 @@ FROM jsonb_to_recordset(CAST(:rows AS text)::jsonb)
     AS event (id uuid, type text, subject text, sequence bigint, payload jsonb, traceparent text, origin jsonb),
 LATERAL (SELECT event.sequence <= max(sequence) AS is_used FROM outbox_positions WHERE subject = event.subject) AS known
 """)
-_SEQUENCE_RULES = ('"outbox_by_subject"', '"outbox_sequence_starts_at_one"')
+_SEQUENCE_RULES = ("outbox_by_subject", "outbox_sequence_starts_at_one")
 
 
 class Aggregate(Protocol):
@@ -110,7 +110,9 @@ _EVENTS = staging.Kind(_store, _announce)
 @sqlalchemy_event.listens_for(Engine, "handle_error")
 def _explain_reused_sequence(context: ExceptionContext) -> CannotStore | None:
     """Not an IntegrityError, which callers catch to mean that their own row is there already."""
-    if str(context.original_exception).partition("\n")[0].endswith(_SEQUENCE_RULES):
+    # psycopg has the name in `diag`, and asyncpg in the error that SQLAlchemy has wrapped.
+    details = getattr(context.original_exception, "diag", context.original_exception.__cause__)
+    if getattr(details, "constraint_name", None) in _SEQUENCE_RULES:
         return CannotStore(
             "an event's subject has already used its sequence. Either the aggregate was deleted and made again under"
             " the same subject (give it a new one, or carry its event_count over), or its row was not locked or saved"

@@ -185,6 +185,26 @@ def test_reused_subject_is_refused_with_its_cause(sender, engine, is_purged):
         write(session, notebook(), "a")
 
 
+IN_GERMAN = """
+CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    RAISE unique_violation USING CONSTRAINT = 'outbox_by_subject', MESSAGE = 'Schlüssel in »outbox_by_subject« doppelt';
+END $$;
+CREATE TRIGGER refuse BEFORE INSERT ON outbox_messages EXECUTE FUNCTION refuse()
+"""
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_reused_sequence_is_recognised_in_any_language(sender, url, driver):
+    async def create():
+        async with AsyncSession(create_async_engine(url(driver), poolclass=sa.NullPool)) as session, session.begin():
+            outbox.add(session, Counter("one"), Note(name="a"))
+
+    # A server speaks only the languages whose locales its machine has, so a trigger stands in.
+    sender.sql(IN_GERMAN)
+    with pytest.raises(outbox.CannotStore, match="same subject"):
+        asyncio.run(create())
+
+
 class Colour(Enum):
     RED = 1
 
