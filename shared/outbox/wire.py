@@ -29,6 +29,8 @@ def encode(row: Claimed, service: Service, max_bytes: int, after: str | None = N
         "aggregateseq": row.sequence,
         "aggregateafter": after,
         "traceparent": row.traceparent,
+        # The extension requires it beside `authid`. A token does not say whether its subject is a person.
+        "authtype": origin.actor and "unknown",
         "authid": origin.actor,
         "correlationid": origin.correlation_id,
         "causationid": origin.causation_id,

@@ -32,6 +32,7 @@ def _envelope(event: type[Event], source: str) -> dict[str, Any]:
             "time": {"type": "string", "format": "date-time"},
             "datacontenttype": {"const": "application/json"},
             "traceparent": {"type": "string"},
+            "authtype": {"const": "unknown", "description": "Present with `authid`"},
             "authid": {"type": "string", "description": "The subject of the token that began the chain"},
             "correlationid": {"type": "string", "description": "The same for a whole chain of events and jobs"},
             "causationid": {"type": "string", "description": "The id of the event or job that added this one"},

@@ -14,6 +14,8 @@ from shared.testing.waiting import until
 from tests.shared.jobs.test_jobs import add
 from tests.shared.lab import BatchedNote, Counter, Note, Receipt, note
 from tests.shared.lab.receiver.handlers import Chore
+from tests.shared.producing import NOTES
+from tests.shared.producing import producer as producer
 
 
 def carried(service):
@@ -39,6 +41,14 @@ def test_origin_travels_from_a_request_across_services_and_into_the_logs(deploym
         (sender.logged("event processed"), caused),
     ]:
         assert {name: value for name, value in line[0].items() if name in caused} == expected
+
+
+def test_actor_goes_on_the_wire_with_the_type_that_its_extension_requires(producer):
+    producer.write("a", "note", "note")
+    producer.sql("""UPDATE outbox_messages SET origin = '{"actor": "ann"}' WHERE sequence = 1""")
+    producer.relay()
+    sent = [(event.get("authid"), event.get("authtype")) for event in producer.events(NOTES)]
+    assert sent == [("ann", "unknown"), (None, None)]
 
 
 def test_origin_passes_through_a_job_which_names_its_subject(harness):
