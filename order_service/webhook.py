@@ -28,22 +28,28 @@ class WebhookError(Exception):
 class Webhook:
     """Signs and sends one message. The caller sets the time limit and tries again."""
 
-    def __init__(self, client: httpx.AsyncClient, url: httpx.URL, keys: Sequence[bytes]) -> None:
-        self._client, self._url = client, url
+    def __init__(self, transport: httpx.AsyncHTTPTransport, url: httpx.URL, keys: Sequence[bytes]) -> None:
+        self._transport, self._url = transport, url
         self._signers = [standardwebhooks.Webhook(key) for key in keys]
 
     async def send(self, message_id: str, body: str) -> None:
         sent_at = now()
         headers = {
             "content-type": "application/json",
+            "user-agent": "orderflow",
             "webhook-id": message_id,
             "webhook-timestamp": str(int(sent_at.timestamp())),
             "webhook-signature": " ".join(signer.sign(message_id, sent_at, body) for signer in self._signers),
         }
-        # Streamed so that the answer's body, which may never end, is never read.
-        async with self._client.stream("POST", self._url, content=body, headers=headers) as answer:
-            if answer.is_success:
-                return
+        request = httpx.Request("POST", self._url, content=body, headers=headers)
+        if self._url.userinfo:
+            request = next(httpx.BasicAuth(self._url.username, self._url.password).auth_flow(request))
+        # Not through a client, which gives the URL to the log and to error trackers. The URL may be a secret.
+        answer = await self._transport.handle_async_request(request)
+        # Its body may never end, so it is not read.
+        await answer.aclose()
+        if answer.is_success:
+            return
         if answer.status_code == 410:
             raise PauseType("the receiver answered 410: it wants no more messages")
         if answer.status_code in (429, 503) and (delay := retry_after(answer.headers.get("retry-after", ""))):
@@ -86,5 +92,5 @@ async def opened(settings: OrderSettings) -> AsyncIterator[Webhook | None]:
         yield None
         return
     url = httpx.URL(str(settings.webhook_url.get_secret_value()))
-    async with httpx.AsyncClient(transport=_transport_to(url), timeout=None, follow_redirects=False) as client:
-        yield Webhook(client, url, signing_keys(settings.webhook_secret))
+    async with _transport_to(url) as transport:
+        yield Webhook(transport, url, signing_keys(settings.webhook_secret))

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
@@ -65,7 +66,9 @@ class ServiceMiddleware:
             return await (visit.receive if visit and has_body_limit(scope.get("route")) else receive)()
 
         try:
-            await self._app(scope, take, answer)
+            # problems.py has logged it. A server or a tracker would report it again, with the values at hand.
+            with suppress(Exception):
+                await self._app(scope, take, answer)
         finally:
             # The route's template and a known method, so that no caller can invent a label.
             route = getattr(scope.get("route"), "path", "other")

@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import threading
+from base64 import b64encode
 from datetime import timedelta
 from email.utils import format_datetime
 
@@ -11,6 +13,7 @@ from order_service import service
 from order_service.schemas import OrderView
 from order_service.settings import OrderSettings
 from order_service.webhook import retry_after
+from orderflow.shop.drills.scene import order_body
 from orderflow.shop.drills.shop import Shop, status
 from shared.contracts import reservations
 from shared.contracts.services import SERVICES
@@ -19,6 +22,8 @@ from shared.testing.harness import cloud_event
 from shared.testing.waiting import until
 from shared.values import now
 from tests.orders.placing import place_order
+from tests.support import web_server
+from tests.tracker import LINES, Tracked
 
 NOW = timedelta(0)
 
@@ -203,6 +208,26 @@ def test_shop_that_hangs_holds_up_no_order_and_loses_nothing(scene, shop):
     scene.await_jobs()
     assert shop.messages() == sorted((order_id, "reserved") for order_id in scene.accepted)
     assert "hunter2" not in orders.log.read_text() + str(scene.sql("orders", "SELECT * FROM worker_jobs"))
+
+
+@pytest.mark.parametrize("sentry", LINES)
+def test_failure_reaches_the_tracker_without_the_url_or_the_order(deployment, shop, sentry):
+    calls = []
+
+    def refuse(headers, _):
+        calls.append((headers["request-path"], headers["authorization"]))
+        return 500, b""
+
+    with web_server(refuse) as url:
+        secret_url = url.replace("://", "://shop:hush-1@") + "/hush-2?key=hush-3"
+        tracked = Tracked(deployment, "orders", sentry, **shop.settings | {"webhook_url": secret_url})
+        order = tracked.replica.post("/orders", order_body("HUSH-4"))
+        tracked.replica.post(f"/orders/{order['id']}/cancel")
+        until("the failure", lambda: tracked.replica.logged("job retrying"))
+        events, everything = tracked.finish()
+    assert calls[0] == ("/hush-2?key=hush-3", f"Basic {b64encode(b'shop:hush-1').decode()}")
+    assert events[0]["exception"]["values"][-1]["value"] == "the receiver answered 500"
+    assert re.findall(r"hush-\d", everything.lower()) == []
 
 
 def test_without_the_setting_there_is_no_job(harness):
