@@ -21,7 +21,7 @@ Record = dict[str, Contract]
 FILE = "contracts.json"
 _ADVICE = f"""
 Stored payloads and running replicas still have the recorded shape. Keep that class as it was, and add one with the next
-version: see docs/forking.md. If a type was never released, or none of it is left anywhere, delete it from {FILE}."""
+version: see docs/versioning.md. If a type was never released, or none of it is left anywhere, delete it from {FILE}."""
 
 
 class Unreadable(Exception):

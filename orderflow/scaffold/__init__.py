@@ -59,6 +59,7 @@ def create(name: str, topics: list[str]) -> None:
         if topic not in _listed_topics():
             out.print(f"\nNo service here publishes {topic}. Declare its events in {service.package}/handlers.py.")
     out.print(f"\nNext: `orderflow up --reload`, and `orderflow revision {service.name} -m TEXT` for its tables.")
+    out.print(f"Its own settings go in {service.package}/settings.py. docs/tutorial.md goes on from here.")
 
 
 def tidy(folder: Path, paths: list[Path]) -> None:

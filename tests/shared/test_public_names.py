@@ -45,5 +45,6 @@ def test_services_the_scaffold_and_the_guide_use_only_documented_names():
     service = Service("sample", "sample_service", 8000)
     for template in ("main", "settings", "models", "handlers", "jobs", "routes", "migration", "test"):
         sources[template] = fill(template, service)
-    sources |= enumerate(re.findall(r"(?s)```python.*?\n(.*?)```", (ROOT / "docs/forking.md").read_text()))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    sources |= enumerate(re.findall(r"(?s)```python title=.*?\n(.*?)```", manual))
     assert {where: names for where, source in sources.items() if (names := undocumented(source))} == {}

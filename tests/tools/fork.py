@@ -1,5 +1,6 @@
-"""A copy of the repository, in which a test does what docs/forking.md says."""
+"""A copy of the repository, in which a test does what the manual says."""
 
+import ast
 import os
 import re
 import shlex
@@ -9,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from orderflow.scaffold import tidy
 from shared.contracts.services import SERVICES
 from tests.support import ROOT, copy_repository, orderflow, run
 
 BIN = Path(sys.executable).parent
-SECTIONS = {part.partition("\n")[0]: part for part in (ROOT / "docs/forking.md").read_text().split("\n## ")}
 NAMES = {service.name for service in SERVICES}
 only_in_the_original = pytest.mark.skipif({"orders", "warehouse"} != NAMES, reason="this fork has its own services")
 
@@ -24,8 +25,6 @@ class Fork:
         self.root = shutil.copytree(origin, folder / "fork") if origin else copy_repository(folder / "fork")
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         self.env = {"PYTHONPATH": str(self.root), "PATH": path}
-        # What was typed in: the lines of a titled block that were not in the file before. Tests and blank lines aside.
-        self.written_by_hand = []
 
     def run(self, *command):
         return run(*command, cwd=self.root, env=self.env)
@@ -74,22 +73,35 @@ class Fork:
         assert path.read_text().count(old) == 1, old
         path.write_text(path.read_text().replace(old, new))
 
-    def follow(self, section):
-        for language, title, append, code in re.findall(
-            r'```(\w+) title="(.+)"( append)?\n((?s:.*?))```', SECTIONS[section]
-        ):
+    def follow(self, text):
+        """Applies each block that has a title, which for code is the path of its file."""
+        blocks = re.findall(r'```(\w+) title="(.+)" ?(append|merge)?\n((?s:.*?))```', text)
+        assert blocks
+        for language, title, mode, code in blocks:
+            path = self.root / title
             if language == "sh":
                 for line in code.splitlines():
                     self.run_line(line)
-                continue
-            path = self.root / title
-            before = path.read_text() if path.exists() else ""
-            if language == "diff":
+            elif language == "diff":
                 for hunk in code.split("@@\n"):
                     sides = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
                     self.replace(title, *sides)
+            elif mode == "merge":
+                path.write_text(_merged(path.read_text(), code))
+                tidy(self.root, [path])
             else:
-                path.write_text(f"{before}\n\n{code}" if append else code)
-            if not title.startswith("tests/"):
-                old = before.splitlines()
-                self.written_by_hand += [line for line in path.read_text().splitlines() if line and line not in old]
+                path.write_text(f"{path.read_text()}\n\n{code}" if mode else code)
+
+
+def page(name):
+    return (ROOT / f"docs/{name}.md").read_text()
+
+
+def _merged(before, code):
+    """As a reader would: the imports go to the top, and the rest to the end, in place of what has the same name."""
+    imports, _, rest = code.partition("\n\n\n")
+    names, lines = {node.name for node in ast.parse(rest).body}, before.splitlines(True)
+    for node in reversed(ast.parse(before).body):
+        if getattr(node, "name", None) in names:
+            del lines[(node.decorator_list or [node])[0].lineno - 1 : node.end_lineno]
+    return f"{imports}\n{''.join(lines)}\n\n{rest}"

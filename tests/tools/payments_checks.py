@@ -1,4 +1,4 @@
-"""The payments service of docs/forking.md against a stand-in provider. test_forking.py runs this in its copy."""
+"""The payments service of the last release's guide, with a stand-in provider. test_forking.py runs this in its copy."""
 
 import hmac
 import json

@@ -1,4 +1,4 @@
-"""Follows docs/forking.md, block by block, in a copy of the repository."""
+"""Follows the tutorial and the how-tos, block by block, in a copy of the repository."""
 
 import os
 import re
@@ -8,12 +8,15 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from orderflow.scaffold import write_all
+from orderflow.scaffold import tidy, write_all
 from shared.testing.deployment import clean_environment
 from shared.testing.processes import Process
 from shared.testing.waiting import until
 from tests.support import ROOT
-from tests.tools.fork import BIN, Fork, only_in_the_original
+from tests.system.test_upgrade import checked_out
+from tests.tools.fork import BIN, Fork, only_in_the_original, page
+
+GUIDE_RELEASE = "4f9d392e949a5187278d95fba33cadd934678007"
 
 
 @pytest.fixture
@@ -21,11 +24,12 @@ def fork(tmp_path):
     return Fork(tmp_path)
 
 
+@pytest.mark.slow
 @only_in_the_original
-def test_guide_adds_the_payments_service(fork):
-    fork.follow("Add a service")
-    print(len(fork.written_by_hand), "lines were written by hand")
-    assert len(fork.written_by_hand) < 100
+def test_services_from_the_last_releases_guide_still_work(fork, tmp_path):
+    guide = (checked_out(GUIDE_RELEASE, tmp_path / "release") / "docs/forking.md").read_text()
+    sections = {part.partition("\n")[0]: part for part in guide.split("\n## ")}
+    fork.follow(sections["Add a service"])
     [migration] = fork.root.glob("migrations/payments/0002_add_payments.py")
     assert re.findall(r'op\.(\w+)\(\s*"(\w+)"', migration.read_text()) == [("create_table", "payment")]
 
@@ -35,8 +39,11 @@ def test_guide_adds_the_payments_service(fork):
     refused = fork.orderflow("contracts")
     assert (refused.returncode, refused.stdout.splitlines()[0]) == (1, "payments: the job give_up.v1 breaks:")
     jobs.write_text(recorded)
-    fork.follow("Change an event or a job")
+    fork.follow(sections["Change an event or a job"])
+    fork.follow(sections["Routes, schedules and replicas"])
     fork.pytest(
+        "tests/test_tickets.py",
+        "tests/tools/tickets_checks.py",
         "tests/test_payments_service.py",
         "tests/tools/payments_checks.py",
         "tests/test_models.py::test_models_and_migrations_agree[payments]",
@@ -82,22 +89,25 @@ def bare_fork(fork):
     return fork
 
 
+@pytest.mark.slow
 @only_in_the_original
-def test_what_is_left_without_the_example_passes(bare_fork):
+def test_manual_works_and_what_is_left_passes_without_the_example(bare_fork):
     """Every test that is left is imported and finds its fixtures. Of tests/shared, which has just run in the repository
     itself, only a sample runs again, unless ALL_OF_SHARED is set, as `make test-removal` does."""
-    bare_fork.follow("Routes, schedules and replicas")
-    (bare_fork.root / "tests/test_tickets_further.py").write_text((ROOT / "tests/tools/tickets_checks.py").read_text())
+    for name in ("tutorial", "routes", "timers", "testing", "versioning", "joining"):
+        bare_fork.follow(page(name))
+    (bare_fork.root / "tests/test_manual.py").write_text((ROOT / "tests/tools/manual_checks.py").read_text())
+    tidy(bare_fork.root, ["tests/test_manual.py"])
     bare_fork.pytest("--setup-plan", "-m", "")
     sample = ["tests/shared/runtime/test_round_trip.py", "tests/shared/test_public_names.py"]
-    core = ["--numprocesses=2", "tests/shared"] if os.getenv("ALL_OF_SHARED") else sample
+    core = ["--numprocesses=2", "-m", "not (slow or console)", "tests/shared"] if os.getenv("ALL_OF_SHARED") else sample
     bare_fork.pytest(*core, *map(str, bare_fork.root.glob("tests/test_*.py")))
     bare_fork.lint()
 
 
 def test_tests_of_shared_never_name_the_example():
     """Not in a late import or a child process's script either, which setting them up would not notice."""
-    example = r"(order|warehouse)_service|shared\.contracts|orderflow\.(audit|bench|drills)|order_created"
+    example = r"(order|warehouse)_service|shared\.contracts|orderflow\.shop|tests\.(orders|warehouse|system|tools)\b"
     paths = ROOT.glob("tests/shared/**/*.py")
     assert [path for path in paths if re.search(example, path.read_text())] == []
 

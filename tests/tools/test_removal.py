@@ -97,7 +97,7 @@ def test_every_command_and_target_that_is_named_exists(left):
 def test_nothing_speaks_of_what_has_gone(left):
     files = texts(left.root)
     assert_absent(r"<!-- /?example -->|^\s*# /?example$", files)
-    assert_absent("|".join(rf"(?<![\w/]){re.escape(path)}\b" for path in PATHS), files)
+    assert_absent("|".join(rf"(?<![\w/!]){re.escape(path)}\b" for path in PATHS), files)
     prose = {name: text for name, text in files.items() if not name.endswith(".py")}
     drills = "|".join(name for name in all_drills() if "-" in name)
     assert_absent(rf"(?i)\b(drills?|benchmark|the audit)\b|`({drills})`|,peers]", prose)

@@ -21,6 +21,6 @@ def test_drill_command_reports_what_it_observed(tmp_path):
 def test_docs_name_every_setting_and_only_real_drills():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in reference] == []
-    named = re.findall(r"`([a-z]+(?:-[a-z]+)+)`", (ROOT / "docs/guarantees.md").read_text())
+    named = re.findall(r"`([a-z]+(?:-[a-z]+)+)`", (ROOT / "docs/shop/drills.md").read_text().partition("\n## ")[0])
     assert named
     assert set(named) <= all_drills().keys()

@@ -20,7 +20,7 @@ from shared.testing.processes import Process
 from shared.testing.waiting import until
 from shared.topology import SERVICES_VARIABLE
 from tests.support import ROOT, bearer, orderflow, run
-from tests.tools.fork import BIN, Fork
+from tests.tools.fork import BIN, Fork, page
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def install(requirement, venv):
 def test_renamed_copy_installed_from_git_reserves_an_order(tmp_path):
     fork, name = Fork(tmp_path / "clone"), PROJECT
     if name == "orderflow":
-        fork.follow("Rename the project")
+        fork.follow(page("forking"))
         name = "acme"
     run("sh", "-c", "git init && git add . && git -c user.name=test -c user.email= commit -m test", cwd=fork.root)
     commands = install(f"{name}[local] @ git+{fork.root.as_uri()}", tmp_path / "venv")
@@ -128,15 +128,14 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wh
     assert "is running" in orderflow("reset", "--yes", cwd=tmp_path).stderr
     settings = (tmp_path / ".orderflow/settings.env").read_text()
 
-    [session] = re.findall(r"```sh\n(source (?s:.*?))```", (ROOT / "README.md").read_text())
+    session = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text() + page("shop/shop")))
     for name, usual in (("orders", "http://127.0.0.1:8000"), ("warehouse", "http://127.0.0.1:8001")):
         session = session.replace(usual, re.search(f"{name}: (http.*)", output)[1])
     (tmp_path / ".venv").symlink_to(BIN.parent)
-    [outage] = re.findall(r"```sh\n(orderflow stop (?s:.*?))```", (ROOT / "README.md").read_text())
-    answers = run("bash", "-ec", session + outage, cwd=tmp_path).stdout
+    answers = run("bash", "-ec", session, cwd=tmp_path).stdout
     assert re.search(r'(?s)warehouse is stopped.*"created".*warehouse is running.*"reserved"', answers)
     assert "/problems/" not in answers
-    assert "Checked 3 orders: the databases agree." in answers
+    assert "Checked 4 orders: the databases agree." in answers
 
     family += psutil.Process(process.pid).children(recursive=True)
     assert process.stop(60, signal.SIGINT) == 0

@@ -1,4 +1,4 @@
-"""More of what docs/forking.md says of its tickets service. test_forking.py runs this in its copy."""
+"""More of what the last release's guide says of its tickets service. test_forking.py runs this in its copy."""
 
 import json
 
