@@ -35,7 +35,7 @@ def run(folder: Path, once: bool, first_port: int | None, relay_mode: str | None
         try:
             all_started = reloader.start() if reloader else _start(deployment)
             if all_started and (journey := of_the_example("journey")):
-                journey.show(replicas)
+                journey.show(deployment, replicas)
             if not once:
                 switches = Switches(folder, _parts(deployment, reloader))
                 with suppress(KeyboardInterrupt):

@@ -28,12 +28,12 @@ def audit(
 @app.command()
 def demo_prices() -> None:
     """List the example's three prices, if the shop has no price and no order yet."""
-    from orderflow.shop.demo_prices import list_in_a_new_shop
+    from orderflow.shop.demo_prices import list_missing
 
     with valid_settings():
         url = DatabaseSettings.load(SERVICES["orders"]).database_url.get_secret_value()
     try:
-        listed = list_in_a_new_shop(url)
+        listed = list_missing(url, only_in_a_new_shop=True)
     except psycopg.Error as error:
         fail(f"no price was listed: {describe(error)}")
     out.print("Listed the example's prices." if listed else "The shop is in use, so its prices stay as they are.")

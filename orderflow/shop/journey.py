@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from orderflow.console import out
-from orderflow.shop.demo_prices import PRICES
+from orderflow.shop.demo_prices import PRICES, list_missing
 from shared.ids import new_id
 from shared.testing.deployment import Deployment, Replica
 from shared.testing.waiting import until
@@ -23,21 +23,9 @@ def _top_up(warehouse: Replica) -> None:
             warehouse.http.post("/stock/adjustments", json=body, headers=key).raise_for_status()
 
 
-def _list_missing_prices(orders: Replica) -> None:
-    """A price that the reader has changed stays."""
-    missing, cursor = dict(PRICES), ""
-    while cursor is not None:
-        page = orders.get("/prices", currency="USD", limit=500, cursor=cursor)
-        for item in page["items"]:
-            missing.pop(item["sku"], None)
-        cursor = page["next_cursor"]
-    for sku, price in missing.items():
-        orders.http.put(f"/prices/{sku}/USD", json={"unit_price_minor": price}).raise_for_status()
-
-
-def show(replicas: Mapping[str, Replica]) -> None:
+def show(deployment: Deployment, replicas: Mapping[str, Replica]) -> None:
     orders, warehouse = replicas["orders"], replicas["warehouse"]
-    _list_missing_prices(orders)
+    list_missing(deployment.servers.database_url(orders.service))
     _top_up(warehouse)
     out.print(f"Priced and stocked {', '.join(PRICES)}. Ordering 2 of MUG-1.\n")
     order = orders.post("/orders", ORDER)
@@ -55,35 +43,20 @@ def show(replicas: Mapping[str, Replica]) -> None:
         out.print(f"{'':13}{detail}")
 
     event = row(orders, "outbox", "published")
-    step(
-        1,
-        event["created_at"],
-        "orders commits the order and its event in one transaction",
-        f"order {order['id']} is {order['status']}; outbox row {event['type']}",
-    )
-    step(
-        2,
-        event["published_at"],
-        "the relay publishes it, and marks the row only after RabbitMQ confirms",
-        f"event {event['id']}, sequence {event['sequence']}",
-    )
+    detail = f"order {order['id']} is {order['status']}; outbox row {event['type']}"
+    step(1, event["created_at"], "orders commits the order and its event in one transaction", detail)
+    detail = f"event {event['id']}, sequence {event['sequence']}"
+    step(2, event["published_at"], "the relay publishes it, and marks the row only after RabbitMQ confirms", detail)
+
     received, reply = row(warehouse, "inbox", "processed"), row(warehouse, "outbox", "published")
     level = warehouse.get("/stock/MUG-1")
-    step(
-        3,
-        received["finished_at"],
-        "warehouse commits the inbox row, the reservation and its reply together, then acks",
-        f"MUG-1 has {level['reserved']} reserved and {level['available']} available; outbox row {reply['type']}",
-    )
+    detail = f"MUG-1 has {level['reserved']} reserved and {level['available']} available; outbox row {reply['type']}"
+    step(3, received["finished_at"], "warehouse commits the inbox row, the reservation and its reply together", detail)
     step(4, reply["published_at"], "the warehouse's relay has the reply confirmed", f"event {reply['id']}")
+
     answer = row(orders, "inbox", "processed")
-    status = orders.get(f"/orders/{order['id']}")["status"]
-    step(
-        5,
-        answer["finished_at"],
-        "orders commits the inbox row and the new status together",
-        f"order {order['id']} is {status}",
-    )
+    detail = f"order {order['id']} is {orders.get('/orders/' + order['id'])['status']}"
+    step(5, answer["finished_at"], "orders commits the inbox row and the new status together", detail)
 
 
 def print_curl_line(deployment: Deployment, replicas: Mapping[str, Replica]) -> None:

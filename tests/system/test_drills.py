@@ -16,7 +16,7 @@ ALSO_WITH_CDC = ["crash-after-commit", "crash-before-marker", "lease-expiry", "r
 )
 def test_guarantees_hold(scene, name, mode):
     scene.defaults["relay_mode"] = mode
-    DRILLS[name].script(scene)
+    DRILLS[name].run(scene)
     observed = scene.observed()
     assert observed.published > 0
     assert observed.effects >= observed.accepted

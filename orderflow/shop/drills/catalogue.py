@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
-from orderflow.shop.drills.scene import Scene
+from orderflow.shop.drills.scene import PLENTY, Scene
 
 _MODULES = (
     "crashes",
@@ -31,8 +31,13 @@ class Drill:
     name: str
     fault: str
     script: Script
-    # Too long for `make test`, or leaves the servers changed for good.
+    # Too long for the tests, or leaves the servers changed for good.
     slow: bool
+
+    def run(self, scene: Scene) -> None:
+        """Every drill begins with plenty of what `Scene.place` orders by default."""
+        scene.stock(MUG=PLENTY)
+        self.script(scene)
 
 
 _drills: list[Drill] = []

@@ -6,7 +6,7 @@ from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.crashes import PUBLISHED, warm_up
 from orderflow.shop.drills.load import Load
-from orderflow.shop.drills.scene import ORDERS, PLENTY, Scene, expect
+from orderflow.shop.drills.scene import ORDERS, Scene, expect
 from shared.testing.deployment import Replica
 from shared.testing.postgres import query
 from shared.testing.waiting import until
@@ -67,7 +67,6 @@ def cdc_crash(scene: Scene) -> None:
 @drill()
 def cdc_stream_lost(scene: Scene) -> None:
     """The replication connection is ended; then PostgreSQL restarts."""
-    scene.stock(MUG=PLENTY)
     relay = scene.spawn("orders", "relay", relay_mode="cdc")
     orders, _ = scene.spawn("orders", relay_mode="off"), scene.spawn("warehouse", relay_mode="cdc")
     _await_reader([relay.ready()])
@@ -117,7 +116,6 @@ def cdc_switch(scene: Scene) -> None:
 @drill()
 def cdc_idle(scene: Scene) -> None:
     """No orders while another table writes 200 MB of log."""
-    scene.stock(MUG=PLENTY)
     orders, _ = scene.start("orders", "warehouse", relay_mode="cdc")
     _await_reader([orders])
     [(before,)] = scene.sql("orders", "SELECT pg_current_wal_lsn()")
@@ -143,7 +141,6 @@ def cdc_idle(scene: Scene) -> None:
 @drill()
 def cdc_standby(scene: Scene) -> None:
     """Two replicas in CDC mode; the reader is cut off from the broker, then killed."""
-    scene.stock(MUG=PLENTY)
     network, url = scene.broker_proxy()
     reader = _await_reader(scene.start("orders", relay_mode="cdc", broker_url=url))
     other, _ = scene.start("orders", "warehouse", relay_mode="cdc")
@@ -163,7 +160,6 @@ def cdc_standby(scene: Scene) -> None:
 @drill()
 def cdc_misconfigured(scene: Scene) -> None:
     """The role may not replicate; then wal_level is not logical."""
-    scene.stock(MUG=PLENTY)
     postgres = scene.servers.postgres
     scene.spawn("warehouse", relay_mode="poll")
 

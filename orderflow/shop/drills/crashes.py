@@ -26,7 +26,6 @@ def warm_up(scene: Scene, orders: Replica) -> None:
 @drill()
 def crash_after_commit(scene: Scene) -> None:
     """SIGKILL the order service after the commit, before any publish."""
-    scene.stock(MUG=PLENTY)
     network, broker_url = scene.broker_proxy()
     network.holding_requests = True
     orders, warehouse = scene.spawn("orders", broker_url=broker_url), scene.spawn("warehouse")
@@ -46,7 +45,6 @@ def crash_after_commit(scene: Scene) -> None:
 @drill()
 def crash_before_marker(scene: Scene) -> None:
     """SIGKILL the order service after the broker's confirm, before the row is marked."""
-    scene.stock(MUG=PLENTY)
     orders, _ = scene.start("orders", "warehouse")
     scene.await_consumers("warehouse")
     with scene.gate("orders", "UPDATE OF published_at ON outbox_messages") as held_up:
@@ -65,7 +63,6 @@ def crash_before_marker(scene: Scene) -> None:
 @drill()
 def crash_before_ack(scene: Scene) -> None:
     """SIGKILL the warehouse after it has stored an event, before the ack; then in the middle of a handler."""
-    scene.stock(MUG=PLENTY)
     network, broker_url = scene.broker_proxy()
     orders, warehouse = scene.spawn("orders"), scene.spawn("warehouse", broker_url=broker_url)
     warm_up(scene, orders.ready())
@@ -93,7 +90,6 @@ def crash_before_ack(scene: Scene) -> None:
 @drill()
 def lease_expiry(scene: Scene) -> None:
     """SIGSTOP a relay that holds a claim; another takes over; the first resumes."""
-    scene.stock(MUG=PLENTY)
     network, broker_url = scene.broker_proxy()
     first = scene.spawn("orders", "relay", broker_url=broker_url)
     orders, _ = scene.spawn("orders", relay_mode="off"), scene.spawn("warehouse")
@@ -123,7 +119,7 @@ def lease_expiry(scene: Scene) -> None:
 @drill()
 def frozen_replica(scene: Scene) -> None:
     """SIGSTOP a warehouse replica in mid-transaction; then hold one stock row locked."""
-    scene.stock(MUG=PLENTY, TEE=PLENTY)
+    scene.stock(TEE=PLENTY)
     orders, frozen = scene.start("orders", "warehouse")
     warm_up(scene, orders)
     # It is frozen while it waits for the stock row, and so gets the lock and keeps it.
@@ -151,7 +147,6 @@ def rolling_restart(scene: Scene) -> None:
     """SIGTERM each replica in turn, under load."""
     # A lease that was waited out rather than handed back would outlast the drill.
     replicas = scene.start("orders", "orders", "warehouse", "warehouse", relay_lease_seconds=600)
-    scene.stock(MUG=PLENTY)
     with ThreadPoolExecutor() as pool:
         with scene.gate("orders", "INSERT ON orders") as held_up:
             in_flight = pool.submit(scene.place, replicas[0])

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 
 from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
-from orderflow.shop.drills.scene import PLENTY, Scene, expect
+from orderflow.shop.drills.scene import Scene, expect
 from orderflow.shop.drills.shop import Shop, status
 from shared.testing.waiting import until
 
@@ -37,7 +37,6 @@ def _expect_expired_once(scene: Scene, shop: Shop, order_id: str) -> None:
 @drill()
 def job_crash(scene: Scene) -> None:
     """SIGKILL between a webhook's call and its commit, and between an expiry's writes and its commit."""
-    scene.stock(MUG=PLENTY)
     shop = scene.cleanup.enter_context(Shop())
     orders, warehouse = scene.start("orders", "warehouse", reservation_seconds=NEVER, **shop.settings)
     completion = ("UPDATE ON worker_jobs", "NEW.state = 'done'")
@@ -61,7 +60,6 @@ def job_crash(scene: Scene) -> None:
 @drill()
 def frozen_worker(scene: Scene) -> None:
     """Workers freeze in a webhook's call and in an expiry, and wake after others have done their jobs."""
-    scene.stock(MUG=PLENTY)
     shop, woken = scene.cleanup.enter_context(Shop()), threading.Event()
     settings = {"reservation_seconds": NEVER, **shop.settings}
     orders, warehouse = frozen = scene.start("orders", "warehouse", **settings)
@@ -100,7 +98,6 @@ def frozen_worker(scene: Scene) -> None:
 @drill()
 def expiry_race(scene: Scene) -> None:
     """Expiry, cancel and ship race for each of 40 orders."""
-    scene.stock(MUG=PLENTY)
     order_watch.start(scene)
     orders, warehouse = scene.start("orders", "warehouse", reservation_seconds=NEVER)
     placed = scene.place(orders, times=43)

@@ -36,13 +36,17 @@ def _place_old_orders(scene: Scene, orders: Replica, load: Load) -> list[str]:
     return old
 
 
+def _cancel_old_orders(scene: Scene, orders: Replica, old: list[str], state: str) -> None:
+    """Their cancels come to that state in the newcomer's inbox."""
+    for order_id in old:
+        orders.post(f"/orders/{order_id}/cancel")
+    cancels = "inbox_messages WHERE state = %s AND sequence = 2 AND subject = ANY (%s)"
+    until(f"old orders' cancels to be {state}", lambda: scene.count(NAME, cancels, state, old) == len(old))
+
+
 def _cause_redelivery(scene: Scene, orders: Replica, frozen: Replica) -> None:
     """The broker goes on dealing to a frozen replica, so the other meets cancels ahead of their orders."""
-    queue, broker = frozen.service.queue, scene.servers.broker
-    until(
-        "both replicas to consume",
-        lambda: broker.consumers(queue) == 2,
-    )
+    until("both replicas to consume", lambda: scene.servers.broker.consumers(frozen.service.queue) == 2)
     frozen.pause()
     placed = scene.place(orders, SKUS[0], times=OLD_ORDERS)
     for order_id in placed[::-1]:
@@ -84,10 +88,7 @@ def join_now(scene: Scene) -> None:
         before = now()
         replicas = scene.start(NAME, NAME)
         joined = now()
-        for order_id in old:
-            orders.post(f"/orders/{order_id}/cancel")
-        cancels = "inbox_messages WHERE state = 'processed' AND sequence = 2 AND subject = ANY (%s)"
-        until("old orders' cancels not to wait", lambda: scene.count(NAME, cancels, old) == len(old))
+        _cancel_old_orders(scene, orders, old, "processed")
         _cause_redelivery(scene, orders, replicas[0])
         informed.post("/ops/outbox/replay", {"since": began.isoformat()})
         load.await_more(ORDERS_A_STEP)
@@ -103,10 +104,7 @@ def join_beginning(scene: Scene) -> None:
         old = _place_old_orders(scene, orders, load)
         informed = _announce(scene, "beginning")
         replicas = scene.start(NAME, NAME)
-        for order_id in old:
-            orders.post(f"/orders/{order_id}/cancel")
-        cancels = "inbox_messages WHERE state = 'waiting' AND subject = ANY (%s)"
-        until("old orders' cancels to wait", lambda: scene.count(NAME, cancels, old) == len(old))
+        _cancel_old_orders(scene, orders, old, "waiting")
         _cause_redelivery(scene, orders, replicas[0])
         seen_twice = len(warehouse.logged("event duplicate"))
         replayed = informed.post("/ops/outbox/replay", {"since": began.isoformat(), "to": NAME})["count"]

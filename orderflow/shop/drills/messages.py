@@ -25,14 +25,18 @@ def _failed(replica: Replica, box: str) -> Any:
     return until(f"a failed row in the {box}", lambda: replica.get(f"/ops/{box}", state="failed")["items"])
 
 
-@drill()
-def poison(scene: Scene) -> None:
-    """The handler always raises for one order, in a batch of good ones."""
-    scene.stock(MUG=PLENTY, CURSED=PLENTY)
+def _place_cursed_among_good(scene: Scene) -> tuple[Replica, list[str], str]:
+    scene.stock(CURSED=PLENTY)
     [orders] = scene.start("orders")
     good = scene.place(orders, times=10)
     [bad] = scene.place(orders, "CURSED")
-    good += scene.place(orders, times=10)
+    return orders, good + scene.place(orders, times=10), bad
+
+
+@drill()
+def poison(scene: Scene) -> None:
+    """The handler always raises for one order, in a batch of good ones."""
+    orders, good, bad = _place_cursed_among_good(scene)
     orders.post(f"/orders/{bad}/cancel")
     scene.await_rows("orders", PUBLISHED, 22)
 
@@ -52,11 +56,7 @@ def poison(scene: Scene) -> None:
 @drill()
 def deadly_message(scene: Scene) -> None:
     """The warehouse is killed whenever its handler reaches one order, in a batch of good ones."""
-    scene.stock(MUG=PLENTY, CURSED=PLENTY)
-    [orders] = scene.start("orders")
-    good = scene.place(orders, times=10)
-    [bad] = scene.place(orders, "CURSED")
-    good += scene.place(orders, times=10)
+    _, good, bad = _place_cursed_among_good(scene)
     scene.await_rows("orders", PUBLISHED, 21)
 
     with scene.gate("warehouse", "INSERT ON reservations", "NEW.lines::text ~ 'CURSED'"):
@@ -90,7 +90,6 @@ def deadly_message(scene: Scene) -> None:
 @drill()
 def oversize(scene: Scene) -> None:
     """One event above the broker's size limit, among 50."""
-    scene.stock(MUG=PLENTY)
     orders, _ = scene.spawn("orders", relay_mode="off"), scene.spawn("warehouse")
     scene.place(orders.ready(), times=25)
     scene.sql(
@@ -126,7 +125,6 @@ class _BrokenMessage(Message):
 @drill()
 def undecodable(scene: Scene) -> None:
     """A message whose id is not UTF-8, which the AMQP client cannot parse, among good ones."""
-    scene.stock(MUG=PLENTY)
     broker = scene.servers.broker
     [orders] = scene.start("orders")
     scene.place(orders, times=10)
@@ -150,7 +148,6 @@ def undecodable(scene: Scene) -> None:
 @drill()
 def duplicates(scene: Scene) -> None:
     """20 copies of one event at once, to two warehouse replicas."""
-    scene.stock(MUG=PLENTY)
     [orders] = scene.start("orders")
     scene.place(orders)
     [event] = _intercept(scene, 1)
@@ -166,7 +163,6 @@ def duplicates(scene: Scene) -> None:
 @drill()
 def reorder(scene: Scene) -> None:
     """A cancel arrives before its order; then 30 such pairs at once, on two replicas."""
-    scene.stock(MUG=PLENTY)
     broker = scene.servers.broker
     [orders] = scene.start("orders")
     for order_id in scene.place(orders, times=31):

@@ -4,7 +4,7 @@ import time
 
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.crashes import LEASED, PUBLISHED, warm_up
-from orderflow.shop.drills.scene import PLENTY, SHORT_LEASE, WAREHOUSE, Scene, expect, order_body
+from orderflow.shop.drills.scene import SHORT_LEASE, WAREHOUSE, Scene, expect, order_body
 from shared.outbox.backlog import RELAY_POLL_SECONDS
 from shared.testing.deployment import Replica
 from shared.testing.waiting import until
@@ -36,7 +36,6 @@ def expect_prompt_503(replica: Replica, method: str, path: str, body: object) ->
 @drill()
 def broker_outage(scene: Scene) -> None:
     """SIGKILL the broker for longer than any retry schedule, and start services meanwhile."""
-    scene.stock(MUG=PLENTY)
     orders, warehouse = scene.start("orders", "warehouse")
     warm_up(scene, orders)
     let_queues_age()
@@ -65,7 +64,6 @@ def broker_outage(scene: Scene) -> None:
 @drill()
 def broker_blocked(scene: Scene) -> None:
     """A memory alarm for longer than the lease, with a SIGTERM during it."""
-    scene.stock(MUG=PLENTY)
     broker = scene.servers.broker
     leaving, staying = scene.start("orders", "orders")
     scene.place(leaving, times=10)
@@ -96,7 +94,6 @@ def broker_blocked(scene: Scene) -> None:
 @drill(slow=True)
 def slow_confirm(scene: Scene) -> None:
     """Confirms take longer than the lease, with two relays."""
-    scene.stock(MUG=PLENTY)
     network, broker_url = scene.broker_proxy()
     # The rival polls in either mode: a CDC standby would seldom look between a lease's end and the confirm.
     relays = [
@@ -129,7 +126,6 @@ def slow_confirm(scene: Scene) -> None:
 @drill()
 def database_outage(scene: Scene) -> None:
     """The warehouse's database is down with 100 messages queued; then the order database."""
-    scene.stock(MUG=PLENTY)
     (orders_network, orders_url), (warehouse_network, warehouse_url) = map(
         scene.database_proxy, ("orders", "warehouse")
     )
@@ -165,7 +161,6 @@ def database_outage(scene: Scene) -> None:
 @drill()
 def dead_socket(scene: Scene) -> None:
     """Open connections to the databases, then to the broker, go silent while new ones work."""
-    scene.stock(MUG=PLENTY)
     broker_network, broker_url = scene.broker_proxy()
     databases = {name: scene.database_proxy(name) for name in ("orders", "warehouse")}
     orders, _ = [scene.spawn(name, broker_url=broker_url, database_url=url) for name, (_, url) in databases.items()]

@@ -10,7 +10,7 @@ import psutil
 
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.crowd import Crowd
-from orderflow.shop.drills.scene import ORDERS, PLENTY, WAREHOUSE, Scene, expect, order_body
+from orderflow.shop.drills.scene import ORDERS, WAREHOUSE, Scene, expect, order_body
 from shared.testing import postgres
 from shared.testing.deployment import Replica
 from shared.testing.waiting import until
@@ -22,7 +22,6 @@ MEMORY_LIMIT = 512 * MIB
 
 
 def _start(scene: Scene) -> Replica:
-    scene.stock(MUG=PLENTY)
     # With the usual lease, a duplicate means that the relay failed, not that the machine is slow.
     orders, _ = scene.start("orders", "warehouse", relay_lease_seconds=30)
     scene.await_status("reserved", scene.place(orders))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
-from orderflow.shop.drills.scene import ORDERS, PLENTY, Scene, expect
+from orderflow.shop.drills.scene import ORDERS, Scene, expect
 from shared.testing.waiting import until
 
 
@@ -32,7 +32,6 @@ def oversell(scene: Scene) -> None:
 @drill()
 def cancel_or_ship(scene: Scene) -> None:
     """Cancel and ship race for each of 40 orders."""
-    scene.stock(MUG=PLENTY)
     order_watch.start(scene)
     orders, warehouse = scene.start("orders", "warehouse")
     placed = scene.place(orders, times=42)
@@ -89,6 +88,5 @@ def migrate_race(scene: Scene) -> None:
         f"all to exit 0: {[run.result().stderr for run in runs]}",
     )
 
-    scene.stock(MUG=PLENTY)
     scene.place(scene.start("orders", "warehouse")[0])
     scene.settle()

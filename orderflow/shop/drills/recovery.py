@@ -16,7 +16,6 @@ from shared.values import now
 @drill()
 def broker_data_loss(scene: Scene) -> None:
     """A queue is purged with messages in it."""
-    scene.stock(MUG=PLENTY)
     [orders] = scene.start("orders")
     since = now().isoformat()
     scene.place(orders, times=10)
@@ -49,7 +48,6 @@ def _expect_named(scene: Scene, **counts: int) -> None:
 @drill()
 def restore(scene: Scene) -> None:
     """The warehouse's database goes back to an earlier backup; then the order database."""
-    scene.stock(MUG=PLENTY)
     orders, warehouse = scene.start("orders", "warehouse")
     shipped, cancelled, shipped_later = scene.place(orders, times=3)
     scene.settle()

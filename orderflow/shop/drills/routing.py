@@ -3,7 +3,7 @@
 from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.crashes import PUBLISHED, warm_up
-from orderflow.shop.drills.scene import PLENTY, WAREHOUSE, Scene, expect
+from orderflow.shop.drills.scene import WAREHOUSE, Scene, expect
 from shared.testing.waiting import until
 from shared.topology import EXCHANGE
 
@@ -11,7 +11,6 @@ from shared.topology import EXCHANGE
 @drill()
 def unroutable(scene: Scene) -> None:
     """Orders before the warehouse has ever run, beside a catch-all queue; then its binding is removed."""
-    scene.stock(MUG=PLENTY)
     broker = scene.servers.broker
     order_watch.open_tap(scene)
     [orders] = scene.start("orders")
@@ -32,7 +31,6 @@ def unroutable(scene: Scene) -> None:
 @drill()
 def queue_deleted(scene: Scene) -> None:
     """The empty queue is deleted under a running consumer."""
-    scene.stock(MUG=PLENTY)
     orders, warehouse = scene.start("orders", "warehouse")
     warm_up(scene, orders)
     scene.servers.broker.delete_queues(WAREHOUSE.queue)
@@ -45,7 +43,6 @@ def queue_deleted(scene: Scene) -> None:
 @drill()
 def queue_mismatch(scene: Scene) -> None:
     """The warehouse's queue already exists with other arguments."""
-    scene.stock(MUG=PLENTY)
     broker = scene.servers.broker
     broker.call(lambda connection: connection.channel.declare_queue(WAREHOUSE.queue, durable=True))
     orders, warehouse = scene.start("orders", "warehouse")

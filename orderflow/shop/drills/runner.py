@@ -66,7 +66,7 @@ def _run_one(drill: Drill, servers: Servers, options: Options) -> Result:
     servers.reset()
     with Scene(servers, servers.folder / f"{drill.name}-{started}", options) as scene:
         try:
-            drill.script(scene)
+            drill.run(scene)
             result.passed, result.detail = True, " ".join(scene.notes)
         except Exception as error:
             kept = shutil.copytree(scene.logs, Path(tempfile.mkdtemp(prefix="orderflow-logs-")) / drill.name)

@@ -22,6 +22,7 @@ ORDERS, WAREHOUSE = SERVICES["orders"], SERVICES["warehouse"]
 SHORT_LEASE = 2
 PLENTY = 1_000_000
 _GATE_LOCK = 7
+_SET_STOCK = "INSERT INTO stock VALUES (%s, %s, 0) ON CONFLICT (sku) DO UPDATE SET on_hand = excluded.on_hand"
 
 
 class DrillFailed(Exception):
@@ -78,7 +79,7 @@ class Scene(Deployment):
         """Straight into the table, as some drills need stock before the warehouse has ever run."""
         self._stocked |= units
         for sku, count in units.items():
-            self.sql("warehouse", "INSERT INTO stock (sku, on_hand) VALUES (%s, %s)", sku, count)
+            self.sql("warehouse", _SET_STOCK, sku, count)
 
     def place(self, orders: Replica, *skus: str, times: int = 1) -> list[str]:
         placed = [orders.post("/orders", order_body(*skus))["id"] for _ in range(times)]

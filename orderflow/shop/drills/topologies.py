@@ -7,7 +7,7 @@ from typing import Any
 from orderflow.shop.drills import certificates, order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.load import Load
-from orderflow.shop.drills.scene import ORDERS, WAREHOUSE, Scene, expect
+from orderflow.shop.drills.scene import ORDERS, PLENTY, WAREHOUSE, Scene, expect
 from shared.migrations import schema
 from shared.testing.pgbouncer import PgBouncer
 from shared.testing.ports import LOOPBACK, free_port
@@ -123,6 +123,7 @@ def pgbouncer(scene: Scene) -> None:
         postgres.drop_database(service.name)
         postgres.ensure_database(service.name, owner=service.name)
         schema.migrate(service, urls[service.name])
+    scene.stock(MUG=PLENTY)
 
     def restart() -> None:
         pooler.kill()
