@@ -1,5 +1,6 @@
 """The commands that run the services. Each imports what it uses when it runs, so that all start quickly."""
 
+import logging
 from importlib.metadata import version
 from typing import Annotated
 
@@ -34,6 +35,8 @@ def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Holds the options that belong to no command."""
+    # It logs each failed connection, which the command reports in its own words.
+    logging.getLogger("aiormq").setLevel(logging.CRITICAL)
 
 
 @app.command()

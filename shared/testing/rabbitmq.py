@@ -96,7 +96,7 @@ class RabbitMQ:
         self.process.spawn()
 
     def wait_until_ready(self) -> None:
-        self.process.wait_until("RabbitMQ to answer", self._answers)
+        self.process.wait_until("RabbitMQ to answer", lambda: is_listening(self.port) and self._answers())
 
     def start(self) -> None:
         self.spawn()
