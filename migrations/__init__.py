@@ -1,1 +1,1 @@
-"""Alembic revisions, in one folder for each service. A released file is never edited."""
+"""Alembic revisions, in one folder for each service. What a released one does is never changed."""

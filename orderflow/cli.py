@@ -40,34 +40,29 @@ def _options(
 
 
 @app.command()
-def migrate(service: ServiceArgument) -> None:
+def migrate(
+    service: ServiceArgument,
+    again: Annotated[bool, typer.Option("--again", help="Run a half-done revision from its first line.")] = False,
+) -> None:
     """Bring a service's database to the newest schema. A newer one is left alone."""
     import psycopg
     from alembic.util import CommandError
     from sqlalchemy.exc import DBAPIError
 
     from shared.migrations import schema
-    from shared.migrations.progress import CannotResume
-    from shared.migrations.traffic import HeldUpTraffic
+    from shared.migrations.traffic import Stopped
     from shared.refusals import Unavailable
     from shared.telemetry.errors import describe
 
     with valid_settings():
         url = DatabaseSettings.load(service).database_url.get_secret_value()
     try:
-        revision = schema.migrate(service, url, report=lambda news: progress.print(f"{service.name}: {news}"))
+        revision = schema.migrate(service, url, lambda news: progress.print(f"{service.name}: {news}"), again=again)
         out.print(f"{service.name}: the schema is at revision {revision}")
-    except HeldUpTraffic:
-        fail(
-            f"the next revision of {service.name} keeps other queries waiting while it works, so it was stopped."
-            " Write it in steps that do not (see docs/migrations.md), or stop the replicas and run it again."
-        )
     except (DBAPIError, psycopg.Error) as error:
         fail(f"the database at {service.env_prefix}DATABASE_URL was not migrated. {describe(error)}")
-    except Unavailable as error:
-        fail(error.detail)
-    except CannotResume as error:
-        fail(str(error))
+    except (Stopped, Unavailable) as error:
+        fail(f"the database at {service.env_prefix}DATABASE_URL was not migrated. {error}")
     except CommandError as error:
         fail(f"the migrations of {service.name} do not form a history. {error}")
 

@@ -89,13 +89,15 @@ def new_service(
 
 @app.command()
 def revision(
-    service: ServiceArgument, message: Annotated[str, typer.Option("--message", "-m", help="What it changes.")]
+    service: ServiceArgument,
+    message: Annotated[str, typer.Option("--message", "-m", help="What it changes.")],
+    allow_drop: Annotated[bool, typer.Option("--allow-drop", help="What is dropped has not been renamed.")] = False,
 ) -> None:
     """Write a service's next migration, from the difference between its models and its history."""
     with local_stack():
         from orderflow.revision import write
 
-        write(service, message)
+        write(service, message, allow_drop=allow_drop)
 
 
 @app.command()

@@ -38,8 +38,8 @@ def test_what_runs_in_production_imports_only_its_dependencies():
     paths = {path for package in OURS - {"tests", "orderflow"} for path in ROOT.glob(f"{package}/**/*.py")}
     paths -= set(ROOT.glob("shared/testing/**/*.py"))
     assert undeclared(paths, PROJECT["dependencies"]) == set()
-    assert undeclared([ROOT / "shared/migrations/schema.py"], ["psycopg", "sqlalchemy"]) == {
-        "shared/migrations/schema.py: alembic"
+    assert undeclared([ROOT / "shared/migrations/history.py"], ["psycopg", "sqlalchemy"]) == {
+        "shared/migrations/history.py: alembic"
     }
 
 

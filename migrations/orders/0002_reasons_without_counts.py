@@ -4,6 +4,7 @@ from alembic import op
 
 revision = "0002"
 down_revision = "0001"
+repeatable = True
 
 COUNTS = r"' \(\d+ of \d+\)'"
 REMOVE_STORED_COUNTS = f"""
@@ -15,12 +16,12 @@ REMOVE_STORED_COUNTS = f"""
 def upgrade() -> None:
     # Replicas of the previous release go on writing counts during a rolling upgrade.
     op.execute(f"""
-        CREATE FUNCTION orders_remove_counts() RETURNS trigger LANGUAGE plpgsql AS $$
+        CREATE OR REPLACE FUNCTION orders_remove_counts() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN
             NEW.reason = regexp_replace(NEW.reason, {COUNTS}, '', 'g');
             RETURN NEW;
         END $$;
-        CREATE TRIGGER orders_remove_counts BEFORE UPDATE OF reason ON orders
+        CREATE OR REPLACE TRIGGER orders_remove_counts BEFORE UPDATE OF reason ON orders
             FOR EACH ROW WHEN (NEW.reason ~ {COUNTS}) EXECUTE FUNCTION orders_remove_counts();
     """)
     # The block commits first, because making the trigger holds up new orders until then.

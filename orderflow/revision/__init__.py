@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from sqlalchemy import MetaData, inspect
+from sqlalchemy import MetaData
 from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import SQLModel
 
@@ -14,7 +14,7 @@ from orderflow.console import fail, out
 from orderflow.revision import cautions
 from orderflow.revision.planning import plan
 from orderflow.scaffold import tidy
-from shared.migrations import schema
+from shared.migrations import TABLES, schema
 from shared.telemetry.errors import describe
 from shared.testing.postgres import query
 from shared.testing.servers import throwaway
@@ -40,14 +40,24 @@ _FILE = '''"""{message}"""
 
 revision = "{revision}"
 down_revision = {previous}
-
+# Every step is safe to run twice, so `migrate` starts it again by itself. Take this out if you add one that is not.
+repeatable = True
+{helper}
 
 def upgrade() -> None:
 {operations}
 '''
 
 
-def write(service: Service, message: str) -> None:
+_LACKS = """
+def lacks(table: str, name: str) -> bool:
+    constraints = "SELECT conname FROM pg_constraint WHERE conrelid = quote_ident(:table)::regclass"
+    names = sa.text(f"{constraints} UNION SELECT indexname FROM pg_indexes WHERE tablename = :table")
+    return name not in op.get_bind().scalars(names, {"table": table}).all()
+"""
+
+
+def write(service: Service, message: str, *, allow_drop: bool) -> None:
     message = " ".join(message.split())
     if not (0 < len(message) <= MAX_MESSAGE_LENGTH and message.isprintable()):
         fail(f"the message must be 1 to {MAX_MESSAGE_LENGTH} printable characters", code=2)
@@ -57,7 +67,7 @@ def write(service: Service, message: str) -> None:
         fail(f"{service.package} cannot be imported. {describe(error)}")
     with throwaway(broker=False) as servers:
         servers.postgres.ensure_database(service.name, owner=service.name)
-        write_with(servers.database_url(service), service, models, message)
+        write_with(servers.database_url(service), service, models, message, allow_drop=allow_drop)
 
 
 def models_of(package: str) -> MetaData:
@@ -67,31 +77,28 @@ def models_of(package: str) -> MetaData:
     return SQLModel.metadata
 
 
-def write_with(url: str, service: Service, models: MetaData, message: str) -> None:
+def write_with(url: str, service: Service, models: MetaData, message: str, *, allow_drop: bool = False) -> None:
     """Tries the history, and then the new migration, on the empty database at `url`."""
-    schema.upgrade(schema.SHARED, url, out.print)
-    with schema.connect(url) as connection:
-        not_its_own = inspect(connection).get_table_names()
     _migrate(service, url, "the history")
     try:
         with schema.connect(url) as connection:
-            draft = plan(connection, models, not_its_own)
+            draft = plan(connection, models, TABLES, allow_drop=allow_drop)
     except SQLAlchemyError as error:
         fail(f"PostgreSQL cannot make the tables of these models, so nothing was written. {describe(error)}")
     if not draft.steps:
         return out.print(f"The models of {service.name} agree with its history, so nothing was written.")
     files_before = set(query(url, _TABLE_FILES))
+    for caution in draft.cautions:
+        out.print(f"{caution}\n", style="bold")
     path = _save(service, message, draft.code())
     try:
         _migrate(service, url, "the new migration")
     except BaseException:
         path.unlink()
         raise
-    out.print(f"Wrote {path}")
-    rewritten = {table for table, _ in set(query(url, _TABLE_FILES)) - files_before} & draft.old_tables
-    for caution in (*draft.cautions, *map(cautions.locked, sorted(rewritten))):
-        out.print(f"\n{caution}", style="bold")
-    return None
+    for table in sorted({table for table, _ in set(query(url, _TABLE_FILES)) - files_before} & draft.old_tables):
+        out.print(f"{cautions.LOCKED.format(table=table)}\n", style="bold")
+    return out.print(f"Wrote {path}")
 
 
 def _migrate(service: Service, url: str, what: str) -> None:
@@ -109,9 +116,11 @@ def _save(service: Service, message: str, operations: str) -> Path:
     numbers = [int(each) for each in known if re.fullmatch(r"[0-9]{1,11}", each)]
     revision = f"{max([len(known), *numbers]) + 1:04}"
     words = "_".join(re.findall(r"[a-z0-9]+", message.lower())[:6]) or "change"
+    helper = _LACKS if "if lacks(" in operations else ""
     text = _FILE.format(
         message=message.replace("\\", "\\\\").replace('"', r"\""),
-        imports="\n".join(line for sign, line in _IMPORTS.items() if sign in operations),
+        imports="\n".join(line for sign, line in _IMPORTS.items() if sign in helper + operations),
+        helper=helper,
         revision=revision,
         # Following all the heads merges them.
         previous=repr(heads[0] if len(heads) == 1 else tuple(heads)),

@@ -29,18 +29,24 @@ class Draft:
 
     def add(self, change: ops.MigrateOperation | str, table: str | None = None, *, alone: bool = False) -> None:
         if isinstance(change, str):
-            # `op.execute` would take `:word` for a parameter.
-            statement = re.sub(r"(?<![:\w]):(?=\w)", r"\\:", change)
-            # In pieces, which the formatter puts on lines of their own if they do not fit on one.
-            pieces = re.findall(r"(?s).{1,90}(?= |\Z)|.{1,90}", statement)
-            code = f"op.execute({' '.join(map(repr, pieces))})"
+            code = _execute(change)
         else:
             code = render_python_code(ops.UpgradeOps([change]), migration_context=self._context)
             code = textwrap.dedent(re.sub(r"(?m)^ *# ###.*\n?", "", code)).strip()
+            code = code.replace(".create(op.get_bind())", ".create(op.get_bind(), checkfirst=True)")
         self.steps.append(Step(code, table if table in self.old_tables else None, alone))
 
     def alter(self, table: str, *actions: str, alone: bool = False) -> None:
         self.add(f"ALTER TABLE {self.quote(table)} {', '.join(actions)}", table, alone=alone)
+
+    def only_if_lacking(self, table: str, name: str) -> None:
+        """Makes the last step safe to run twice, where SQL has no IF NOT EXISTS for it."""
+        self.steps[-1].code = f"if lacks({table!r}, {name!r}):\n    {self.steps[-1].code}"
+
+    def on_failure(self, statement: str) -> None:
+        """Undoes what the last step was to complete."""
+        step = self.steps[-1]
+        step.code = f"try:\n    {step.code}\nexcept Exception:\n    {_execute(statement)}\n    raise"
 
     def code(self) -> str:
         # A transaction that locks two busy tables would keep one locked while it waits for the other.
@@ -54,3 +60,11 @@ class Draft:
                 f"with op.get_context().autocommit_block():\n{textwrap.indent(code, '    ')}" if is_alone else code
             )
         return "\n".join(parts)
+
+
+def _execute(statement: str) -> str:
+    # `op.execute` would take `:word` for a parameter.
+    statement = re.sub(r"(?<![:\w]):(?=\w)", r"\\:", statement)
+    # In pieces, which the formatter puts on lines of their own if they do not fit on one.
+    pieces = re.findall(r"(?s).{1,90}(?= |\Z)|.{1,90}", statement)
+    return f"op.execute({' '.join(map(repr, pieces))})"

@@ -1,4 +1,4 @@
-"""The steps that take a database to its models, each in the form that does not hold up traffic."""
+"""The steps that take a database to its models, each in a form that holds up no traffic and is safe to run twice."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -15,6 +15,7 @@ from alembic_postgresql_enum.operations.sync_enum_values import SyncEnumValuesOp
 from psycopg import sql
 from sqlalchemy import Column, Connection, Enum, MetaData, PrimaryKeyConstraint, TypeDecorator
 
+from orderflow.console import fail
 from orderflow.revision import cautions, shapes
 from orderflow.revision.draft import Draft
 from orderflow.revision.rules import RuleChanges
@@ -27,9 +28,9 @@ _WIDENINGS = (("smallint", "integer", "bigint"), ("real", "double precision"), (
 _NOT_THE_MODELS = "SELECT relname FROM pg_class WHERE relispartition OR relname ~ '^(shared|alembic)_version'"
 
 
-def plan(connection: Connection, models: MetaData, ignored: Collection[str] = ()) -> Draft:
+def plan(connection: Connection, models: MetaData, ignored: Collection[str] = (), *, allow_drop: bool = True) -> Draft:
     """It changes `models`, which are of no other use afterwards."""
-    return _Planner(connection, models, ignored).run()
+    return _Planner(connection, models, ignored).run(allow_drop=allow_drop)
 
 
 class _Planner:
@@ -39,7 +40,7 @@ class _Planner:
         self._models = models
         self._present = shapes.of_database(connection)
         self._wanted = shapes.of_models(connection, models, self._present)
-        ignored = {*ignored, *connection.exec_driver_sql(_NOT_THE_MODELS).scalars()}
+        self._ignored = ignored = {*ignored, *connection.exec_driver_sql(_NOT_THE_MODELS).scalars()}
         self._tables = {table for table, _ in self._wanted.columns} - ignored
 
         def is_alembics(_: object, name: str, kind: str, *__: object) -> bool:
@@ -59,7 +60,10 @@ class _Planner:
             given={str(each.name) for table in models.tables.values() for each in table.constraints | table.indexes},
         )
 
-    def run(self) -> Draft:
+    def run(self, *, allow_drop: bool) -> Draft:
+        dropped, added = self._only_in(self._present, self._wanted), self._only_in(self._wanted, self._present)
+        if dropped and added and not allow_drop:
+            fail(cautions.LIKE_A_RENAME.format(dropped=dropped, added=added))
         self._extend_enums()
         self._add_tables_and_columns()
         # A check or foreign key could be in the way of what follows. An index serves until its successor is built.
@@ -71,6 +75,10 @@ class _Planner:
         self._drop_columns()
         self._reduce_enums()
         return self._draft
+
+    def _only_in(self, one: shapes.Shape, other: shapes.Shape) -> str:
+        columns = one.columns.keys() - other.columns.keys()
+        return ", ".join(sorted(f"{table}.{name}" for table, name in columns if table not in self._ignored))
 
     def _each(self, kind: type[Operation]) -> Iterator[Operation]:
         return (each for each in self._found if isinstance(each, kind))
@@ -85,12 +93,13 @@ class _Planner:
     def _add_members(self, enum: str, old: list[str], new: list[str]) -> None:
         """The plug-in's own `add_enum_value` puts a member after the one that it should precede."""
         if members := [member for member in new if member not in old]:
-            self._draft.cautions.append(cautions.added_members(enum, ", ".join(members)))
+            self._draft.cautions.append(cautions.ADDED_MEMBERS.format(enum=enum, members=", ".join(members)))
         for member in members:
             successors = [each for each in new[new.index(member) :] if each in old]
             place = f" BEFORE {sql.quote(successors[0])}" if successors else ""
             # A member cannot be used in the transaction that adds it.
-            self._draft.add(f"ALTER TYPE {self._quote(enum)} ADD VALUE {sql.quote(member)}{place}", alone=True)
+            add = f"ADD VALUE IF NOT EXISTS {sql.quote(member)}{place}"
+            self._draft.add(f"ALTER TYPE {self._quote(enum)} {add}", alone=True)
 
     def _reduce_enums(self) -> None:
         for enum in self._each(SyncEnumValuesOp):
@@ -100,18 +109,20 @@ class _Planner:
             ]
             self._draft.add(enum)
             if members := [member for member in enum.old_values if member not in enum.new_values]:
-                self._draft.cautions.append(cautions.dropped_members(enum.name, ", ".join(members)))
+                self._draft.cautions.append(cautions.DROPPED_MEMBERS.format(enum=enum.name, members=", ".join(members)))
         for dropped in self._each(DropEnumOp):
-            self._draft.add(dropped)
+            self._draft.add(f"DROP TYPE IF EXISTS {self._quote(dropped.name)}")
 
     def _add_tables_and_columns(self) -> None:
         for table in self._each(ops.CreateTableOp):
             table.columns = [each for each in table.columns if isinstance(each, Column | PrimaryKeyConstraint)]
+            table.if_not_exists = True
             self._draft.add(table)
         for added in self._each(ops.AddColumnOp):
+            added.if_not_exists = True
             self._draft.add(added, added.table_name)
             if not added.column.nullable and added.column.server_default is None:
-                self._draft.cautions.append(cautions.required(f"{added.table_name}.{added.column.name}"))
+                self._draft.cautions.append(cautions.REQUIRED.format(column=f"{added.table_name}.{added.column.name}"))
 
     def _change_columns(self) -> None:
         for (table, name), new in self._wanted.columns.items():
@@ -119,7 +130,7 @@ class _Planner:
                 self._change_type_and_default(table, name, old, new)
                 if new.is_required and not old.is_required:
                     self._rules.require(table, name)
-                    self._draft.cautions.append(cautions.required(f"{table}.{name}"))
+                    self._draft.cautions.append(cautions.REQUIRED.format(column=f"{table}.{name}"))
                 elif old.is_required and not new.is_required:
                     self._draft.alter(table, f"ALTER {self._quote(name)} DROP NOT NULL")
         for each in self._each(ops.AlterColumnOp):
@@ -137,7 +148,7 @@ class _Planner:
         if (old.type, old.collation) != (new.type, new.collation):
             change = f"TYPE {new.type}" + (f" COLLATE {new.collation}" if new.collation else "")
             if not _is_wider(old, new):
-                self._draft.cautions.append(cautions.other_type(column, old.type, new.type))
+                self._draft.cautions.append(cautions.OTHER_TYPE.format(column=column, old=old.type, new=new.type))
             if not _is_wider(old, new) and old.base_type != new.base_type and not old.is_generated:
                 # A cast to the full type would cut off a value that is too long, where this fails.
                 change += f" USING {self._quote(name)}{'::text' if old.is_enum else ''}::{new.base_type}"
@@ -145,30 +156,32 @@ class _Planner:
                 actions.append("DROP DEFAULT")
                 has_new_default = bool(new.default)
             actions.append(change)
+            if dependents := old.dependents if old.collation == new.collation else "any index on it":
+                self._draft.cautions.append(cautions.REBUILT.format(dependents=dependents, column=column, table=table))
+        if old.sequence and new.sequence and old.sequence_type != new.sequence_type:
+            self._draft.add(f"ALTER SEQUENCE {old.sequence} AS {new.sequence_type}", table)
         if old.is_generated and not new.is_generated:
-            self._draft.alter(table, f"ALTER {self._quote(name)} DROP EXPRESSION")
+            self._draft.alter(table, f"ALTER {self._quote(name)} DROP EXPRESSION IF EXISTS")
         if has_new_default and new.is_generated:
             actions.append(f"SET EXPRESSION AS ({self._models.tables[table].c[name].computed.sqltext})")  # type: ignore[union-attr]
+            self._draft.cautions.append(cautions.NEW_EXPRESSION.format(column=column))
         elif has_new_default:
             actions.append(f"SET DEFAULT {new.default}" if new.default else "DROP DEFAULT")
         if old.default and not new.default and new.is_required:
-            self._draft.cautions.append(cautions.dropped_default(column))
+            self._draft.cautions.append(cautions.DROPPED_DEFAULT.format(column=column))
         if actions:
             self._draft.alter(table, *(f"ALTER {self._quote(name)} {action}" for action in actions))
 
     def _drop_tables(self) -> None:
         for table in self._each(ops.DropTableOp):
-            self._draft.add(f"DROP TABLE {self._quote(table.table_name)}", table.table_name)
-            self._draft.cautions.append(cautions.dropped_table(table.table_name))
+            self._draft.add(f"DROP TABLE IF EXISTS {self._quote(table.table_name)}", table.table_name)
+            self._draft.cautions.append(cautions.DROPPED_TABLE.format(table=table.table_name))
 
     def _drop_columns(self) -> None:
         for dropped in self._each(ops.DropColumnOp):
-            table, column = dropped.table_name, f"{dropped.table_name}.{dropped.column_name}"
-            self._draft.add(dropped, table)
-            added = " or ".join(each.column.name for each in self._each(ops.AddColumnOp) if each.table_name == table)
-            self._draft.cautions.append(
-                cautions.renamed_column(column, added) if added else cautions.dropped_column(column)
-            )
+            table, name = dropped.table_name, dropped.column_name
+            self._draft.alter(table, f"DROP IF EXISTS {self._quote(name)}")
+            self._draft.cautions.append(cautions.DROPPED_COLUMN.format(column=f"{table}.{name}"))
 
 
 def _is_wider(old: ColumnShape, new: ColumnShape) -> bool:

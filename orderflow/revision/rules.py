@@ -1,10 +1,13 @@
 """The steps for constraints and indexes. On a table in use, none holds a lock while it reads the rows."""
 
 import re
+from zlib import crc32
 
 from orderflow.revision import cautions
 from orderflow.revision.draft import Draft
 from orderflow.revision.shapes import Rule
+
+_TARGET = re.compile(r" REFERENCES .*?\)")
 
 
 class RuleChanges:
@@ -24,24 +27,30 @@ class RuleChanges:
             kept.add((rule.table, rule.name if rule.name in given else old.name))
             if rule.name in given and old.name != rule.name:
                 self._rename(old, rule.name)
-        for number, rule in enumerate(self._added):
-            while (rule.table, rule.name) in kept:
-                rule = self._added[number] = rule._replace(name=_other_name(rule.name))
+                self._draft.only_if_lacking(rule.table, rule.name)
+        self._added = [_under_another_name(rule) if (rule.table, rule.name) in kept else rule for rule in self._added]
 
     def drop_obsolete(self, *, with_index: bool) -> None:
         for rule in self._obsolete:
-            if bool(rule.index_body) == with_index and not any(_is_replaced(rule, new) for new in self._added):
+            # The name of an index is not its table's own, so one whose name is needed cannot stay.
+            can_stay = bool(rule.index_body) and all(new.name != rule.name for new in self._added)
+            if can_stay == with_index and not any(_is_replaced(rule, new) for new in self._added):
                 self._drop(rule)
 
     def add_new(self) -> None:
+        replaced = {new: old for new in self._added for old in self._obsolete if _is_replaced(old, new)}
+        if any(rule.index_body and rule.kind != "INDEX" for rule in self._added):
+            # A second run may build a unique index anew, to which the first has already pointed a foreign key.
+            for rule in (each for each in self._added if each.kind == "FOREIGN KEY" and each not in replaced):
+                self._drop(rule)
         # A foreign key comes after the unique index that it points to.
         for rule in sorted(self._added, key=lambda rule: not rule.index_body):
-            self._add(rule, next((old for old in self._obsolete if _is_replaced(old, rule)), None))
+            self._add(rule, replaced.get(rule))
 
     def require(self, table: str, name: str) -> None:
         """With a valid check that says the same, PostgreSQL need not search the table while it is locked."""
-        check = Rule(table, _other_name(f"{name}_is_filled"), "CHECK", f"CHECK ({self._quote(name)} IS NOT NULL)", None)
-        self._add_and_validate(check, [])
+        check = Rule(table, f"{name}_is_filled", "CHECK", f"CHECK ({self._quote(name)} IS NOT NULL)", None)
+        self._add_and_validate(check := _under_another_name(check))
         self._draft.alter(table, f"ALTER {self._quote(name)} SET NOT NULL", alone=True)
         self._drop(check)
 
@@ -53,57 +62,68 @@ class RuleChanges:
             self._draft.alter(rule.table, f"RENAME CONSTRAINT {old} TO {new}", alone=alone)
 
     def _add(self, rule: Rule, old: Rule | None) -> None:
-        """The rule that it replaces holds until this one does."""
         name = self._quote(rule.name)
-        if rule.table not in self._draft.old_tables:
-            if rule.is_index:
-                self._draft.add(f"CREATE {rule.kind} {name} {rule.definition}")
-            elif rule.kind != "PRIMARY KEY":
-                self._draft.alter(rule.table, f"ADD CONSTRAINT {name} {rule.definition}")
-            return
+        if rule.table in self._draft.old_tables:
+            self._add_under_traffic(rule, old)
+        elif rule.is_index:
+            self._draft.add(f"CREATE {rule.kind} IF NOT EXISTS {name} {rule.definition}")
+        elif rule.kind != "PRIMARY KEY":
+            self._draft.alter(rule.table, f"ADD CONSTRAINT {name} {rule.definition}")
+            self._draft.only_if_lacking(rule.table, rule.name)
+
+    def _add_under_traffic(self, rule: Rule, old: Rule | None) -> None:
+        """The rule that it replaces holds until this one does, so this one is built under another name."""
+        is_key = rule.kind in ("UNIQUE", "PRIMARY KEY")
+        built = _under_another_name(rule) if old or is_key else rule
+        name = self._quote(built.name)
         if rule.kind != "INDEX":
-            self._draft.cautions.append(cautions.new_constraint(rule.name))
-        drop = [f"DROP CONSTRAINT {self._quote(old.name)}"] if old and not old.is_index else []
+            self._draft.cautions.append(cautions.NEW_CONSTRAINT.format(name=rule.name))
         if rule.kind in ("CHECK", "FOREIGN KEY"):
-            self._add_and_validate(rule, drop)
+            self._add_and_validate(built)
         elif rule.kind == "EXCLUDE":
-            self._draft.alter(rule.table, *drop, f"ADD CONSTRAINT {name} {rule.definition}", alone=True)
-            self._draft.cautions.append(cautions.locked(rule.table))
+            self._draft.alter(rule.table, self._dropping(built), f"ADD CONSTRAINT {name} {rule.definition}", alone=True)
+            self._draft.cautions.append(cautions.LOCKED.format(table=rule.table))
         else:
-            self._build_index(rule, old, drop)
-
-    def _add_and_validate(self, rule: Rule, drop: list[str]) -> None:
-        name = self._quote(rule.name)
-        self._draft.alter(rule.table, *drop, f"ADD CONSTRAINT {name} {rule.definition} NOT VALID", alone=True)
-        self._draft.alter(rule.table, f"VALIDATE CONSTRAINT {name}", alone=True)
-
-    def _build_index(self, rule: Rule, old: Rule | None, drop: list[str]) -> None:
-        built = rule._replace(name=_other_name(rule.name)) if old else rule
-        kind = rule.kind if rule.is_index else "UNIQUE INDEX"
-        self._draft.add(f"CREATE {kind} CONCURRENTLY {self._quote(built.name)} {rule.index_body}", alone=True)
-        if old and (old.is_index or rule.is_index):
+            kind = rule.kind if rule.is_index else "UNIQUE INDEX"
+            self._draft.add(f"CREATE {kind} CONCURRENTLY IF NOT EXISTS {name} {rule.index_body}", alone=True)
+        if old and old.is_index != rule.is_index:
+            # In a second run the name is the new rule's. DROP INDEX would refuse a constraint's index.
+            self._drop(old if rule.is_index else rule)
+            self._drop(rule if rule.is_index else old)
+        elif old and not is_key:
             self._drop(old)
-            drop = []
-        if not rule.is_index:
+        if is_key:
             deferral = "".join(re.findall(r" DEFERRABLE.*", rule.definition))
-            constraint = f"{self._quote(rule.name)} {rule.kind} USING INDEX {self._quote(built.name)}{deferral}"
-            self._draft.alter(rule.table, *drop, f"ADD CONSTRAINT {constraint}", alone=True)
+            constraint = f"ADD CONSTRAINT {self._quote(rule.name)} {rule.kind} USING INDEX {name}{deferral}"
+            drops = sorted({self._dropping(rule), self._dropping(old or rule)})
+            self._draft.alter(rule.table, *drops, constraint, alone=True)
         elif old:
             self._rename(built, rule.name, alone=True)
 
+    def _add_and_validate(self, rule: Rule) -> None:
+        name, drop = self._quote(rule.name), self._dropping(rule)
+        self._draft.alter(rule.table, drop, f"ADD CONSTRAINT {name} {rule.definition} NOT VALID", alone=True)
+        self._draft.alter(rule.table, f"VALIDATE CONSTRAINT {name}", alone=True)
+        # Even as NOT VALID it would refuse every update of a row that breaks it.
+        self._draft.on_failure(f"ALTER TABLE {self._quote(rule.table)} {drop}")
+
     def _drop(self, rule: Rule) -> None:
         if rule.is_index:
-            self._draft.add(f"DROP INDEX CONCURRENTLY {self._quote(rule.name)}", alone=True)
+            self._draft.add(f"DROP INDEX CONCURRENTLY IF EXISTS {self._quote(rule.name)}", alone=True)
         else:
-            self._draft.alter(rule.table, f"DROP CONSTRAINT {self._quote(rule.name)}", alone=True)
+            self._draft.alter(rule.table, self._dropping(rule), alone=True)
+
+    def _dropping(self, constraint: Rule) -> str:
+        return f"DROP CONSTRAINT IF EXISTS {self._quote(constraint.name)}"
 
 
 def _is_replaced(old: Rule, new: Rule) -> bool:
     is_successor = old.table == new.table and (old.name == new.name or old.kind == new.kind == "PRIMARY KEY")
-    # A foreign key is dropped early, as the table that it points to may be dropped too.
-    return is_successor and old.kind != "FOREIGN KEY"
+    # A foreign key that points elsewhere now is dropped early, as what it pointed to may be dropped too.
+    return is_successor and _TARGET.findall(old.definition) == _TARGET.findall(new.definition)
 
 
-def _other_name(name: str) -> str:
-    """Within the 63 bytes that PostgreSQL keeps."""
-    return f"new_{name}".encode()[:63].decode(errors="ignore")
+def _under_another_name(rule: Rule) -> Rule:
+    """One that no other rule has, within the 63 bytes that PostgreSQL keeps."""
+    name = f"new_{crc32(repr(rule).encode()):08x}_{rule.name}"
+    return rule._replace(name=name.encode()[:63].decode(errors="ignore"))

@@ -19,10 +19,15 @@ _TABLES = "SELECT oid FROM pg_class WHERE relnamespace = current_schema()::regna
 _COLUMNS = f"""
     SELECT relname, attname, format_type(atttypid, atttypmod), format_type(atttypid, -1),
         nullif(attcollation, typcollation)::regcollation::text, attnotnull, pg_get_expr(adbin, adrelid, true),
-        attgenerated <> '', typtype = 'e'
+        attgenerated <> '', typtype = 'e', seqrelid::regclass::text, seqtypid::regtype::text,
+        (SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ') FROM pg_depend
+            LEFT JOIN pg_index ON indexrelid = objid LEFT JOIN pg_constraint ON pg_constraint.oid = objid
+            WHERE (refobjid, refobjsubid) = (attrelid, attnum)
+                AND (contype = 'c' OR indexprs IS NOT NULL OR indpred IS NOT NULL))
     FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid JOIN pg_type ON pg_type.oid = atttypid
         LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-    WHERE attrelid IN ({_TABLES}) AND attnum > 0 ORDER BY relname, attnum
+        LEFT JOIN pg_sequence ON seqrelid = pg_get_serial_sequence(attrelid::regclass::text, attname)::regclass
+    WHERE attrelid IN ({_TABLES}) AND attnum > 0 AND NOT attisdropped ORDER BY relname, attnum
 """
 
 # An index's definition is taken from "ON" onwards, so that it does not hold the name.
@@ -59,6 +64,10 @@ class ColumnShape(NamedTuple):
     default: str | None
     is_generated: bool
     is_enum: bool
+    sequence: str | None
+    sequence_type: str | None
+    # The checks and indexes that read every row anew when its type changes, even if the table is not rewritten.
+    dependents: str | None
 
 
 class Rule(NamedTuple):

@@ -47,7 +47,7 @@ def is_waiting(connection: psycopg.AsyncConnection[Any]) -> bool:
     return connection.info.transaction_status == TransactionStatus.ACTIVE
 
 
-def hang_up(connection: psycopg.AsyncConnection[Any]) -> None:
+def hang_up(connection: psycopg.BaseConnection[Any]) -> None:
     """Whoever uses the connection finds it lost. Cancelling the query instead would wait on the same silence."""
     with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(connection.fileno())) as stream:
         stream.shutdown(socket.SHUT_RDWR)

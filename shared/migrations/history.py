@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Collection
 from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
-from alembic.config import Config
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
@@ -17,15 +17,8 @@ class History(NamedTuple):
     folder: str
     version_table: str
 
-    def config(self) -> Config:
-        config = Config()
-        config.set_main_option("script_location", "shared:migrations")
-        config.set_main_option("path_separator", "newline")
-        config.set_main_option("version_locations", self.folder.replace("%", "%%"))
-        return config
-
     def read(self) -> ScriptDirectory:
-        scripts = ScriptDirectory.from_config(self.config())
+        scripts = ScriptDirectory(Path(__file__).parent, version_locations=[self.folder])
         with warnings.catch_warnings():
             # Of an id that is used twice Alembic only warns, and then leaves one of the two files out.
             warnings.filterwarnings("error", "Revision ")
@@ -44,11 +37,16 @@ class History(NamedTuple):
         return f"SELECT ARRAY(SELECT version_num FROM {table} ORDER BY 1), col_description('{table}'::regclass, 1)"
 
 
-SHARED = History(str(files("shared") / "migrations/versions"), "shared_version")
+SHARED = History(str(Path(__file__).parent / "versions"), "shared_version")
 
 
 def history_of(service: Service) -> History:
     return History(str(service.migrations or files("migrations") / service.name), "alembic_version")
+
+
+def histories_of(service: Service) -> tuple[History, ...]:
+    """A service with no package is part of an application, whose history is not ours to run or to check."""
+    return (SHARED, history_of(service)) if service.package or service.migrations else (SHARED,)
 
 
 def lineage(scripts: ScriptDirectory, revisions: Collection[str]) -> set[str]:

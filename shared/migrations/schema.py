@@ -1,78 +1,81 @@
-"""Checks and migrates a database. Each has two histories: that of `shared`, then the service's own."""
+"""Checks and migrates a database. It has the history of the machinery's tables, and then a service's own, if any."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from functools import cache, partial
 
 import psycopg
-from alembic import command
-from alembic.script import ScriptDirectory
 from psycopg import sql
-from sqlalchemy import Connection, NullPool, create_engine, inspect
+from sqlalchemy import Connection, NullPool, create_engine
 
 from ..database import Database
-from ..database.engine import check_version, connection_string
+from ..database.engine import check_version, connection_string, driver_of
 from ..database.errors import is_contention
 from ..refusals import Unavailable
 from ..topology import Service
 from . import traffic
-from .history import SHARED, History, history_of, is_behind, lineage
-from .progress import Progress
+from .history import SHARED, History, histories_of, history_of, is_behind
+from .revisions import run_pending
 
-__all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "only_migration", "upgrade"]
-
-# How long it goes on trying for a lock: past a long report, or a vacuum.
-PATIENCE_SECONDS = 600
-# Between two tries, so that the queries that queued behind one have caught up before the next.
-PAUSE_SECONDS = 1
-# A revision that has held up traffic this often is slow by its nature, and not by bad luck.
-MAX_HOLD_UPS = 3
+__all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "migrate_shared", "only_migration"]
 
 _MIGRATION_LOCK = 0x6F72_6465_7266
-# Every history has a 0001, and every database an outbox. So a comment on Alembic's table names the owner.
-_OWNER = "obj_description(to_regclass('alembic_version'), 'pg_class')"
 # The lock lasts however long the migration takes, but not for hours after its machine has vanished.
 _WHILE_IDLE = """
     SET LOCAL idle_in_transaction_session_timeout = 0;
     SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5; SET LOCAL tcp_keepalives_count = 3
 """
-
-Report = Callable[[str], object]
+# A role's time limits are meant for requests, and would end a long index build. A pooler makes up the process id that
+# it gives to its client. Behind one this sets nothing, as it would land on another client's connection.
+_NO_TIME_LIMITS = """SELECT set_config(name, '0', false) FROM pg_settings
+    WHERE name ~ '^(statement|lock|transaction|idle_session)_timeout$' AND pg_backend_pid() = %s"""
 
 _read_once = cache(History.read)
 
 
-def _say_nothing(_: str) -> None:
-    pass
+def _owner_sql(service: Service) -> str:
+    """Every history has a 0001, and every database an outbox. So a comment on a version table names the owner."""
+    tables = [history.version_table for history in reversed(histories_of(service))]
+    return "coalesce({})".format(", ".join(f"obj_description(to_regclass('{each}'), 'pg_class')" for each in tables))
 
 
 def _check_owner(service: Service, owner: str | None) -> None:
     if owner not in (None, service.name):
-        detail = f"{service.env_prefix}DATABASE_URL names the database of {owner}. Each service needs its own."
+        rename = f"COMMENT ON TABLE {histories_of(service)[-1].version_table} IS '{service.name}'"
+        detail = f"The URL names the database of {owner}. Each service needs its own. After a rename, run: {rename}"
         raise Unavailable("wrong-database", detail)
 
 
 async def check(service: Service, database: Database) -> None:
     """Raises unless the database answers, is this service's, and has this schema or a newer one."""
-    histories = (SHARED, history_of(service))
+    histories = histories_of(service)
     tables = ", ".join(f"to_regclass('{history.version_table}')" for history in histories)
-    [(owner, *present)] = await database.query(f"SELECT {_OWNER}, {tables}")
+    [(owner, *present)] = await database.query(f"SELECT {_owner_sql(service)}, {tables}")
     _check_owner(service, owner)
     for history, table in zip(histories, present, strict=True):
         if not table or is_behind(_read_once(history), *(await database.query(history.standing_sql))[0]):
-            raise Unavailable("not-migrated", f"Run `orderflow migrate {service.name}`.")
+            cure = f"Run `orderflow migrate {service.name}`." if service.package else "Call `runtime.migrate()`."
+            raise Unavailable("not-migrated", cure)
 
 
-def migrate(service: Service, url: str, report: Report = _say_nothing) -> str:
-    """Upgrades both histories, leaves a newer schema alone, and returns the service's revision."""
-    own = history_of(service)
+def migrate(service: Service, url: str, report: traffic.Report = lambda _: None, *, again: bool = False) -> str:
+    """Upgrades each history, leaves a newer schema alone, and returns the revision of the last.
+
+    With `again`, a revision that is half done runs from its first line even if it is not `repeatable`.
+    """
     with only_migration(service, url) as holder:
-        for history in (SHARED, own):
-            upgrade(history, url, report)
-        holder.exec_driver_sql(f"COMMENT ON TABLE alembic_version IS '{service.name}'")
-        return ", ".join(holder.exec_driver_sql(own.standing_sql).scalar_one())
+        for history in histories_of(service):
+            _upgrade(history, url, report, {} if again else None)
+        for history in histories_of(service):
+            holder.exec_driver_sql(f"COMMENT ON TABLE {history.version_table} IS {sql.quote(service.name)}")
+        return ", ".join(holder.exec_driver_sql(history.standing_sql).scalar_one())
+
+
+def migrate_shared(service: Service, url: str) -> None:
+    """Makes or upgrades only the machinery's tables. It neither reads nor writes `alembic_version`."""
+    migrate(replace(service, package="", migrations=None), url)
 
 
 @contextmanager
@@ -83,76 +86,43 @@ def only_migration(service: Service, url: str) -> Iterator[Connection]:
     that statement's transaction, and this one ends only after the build.
     """
     with connect(url) as connection:
+        check_version(driver_of(connection))
         # A transaction's lock, not a session's, so that it also holds behind PgBouncer. Each try has a transaction of
         # its own, for the sake of an index that the holder may be building.
         while not connection.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})").scalar():
             connection.rollback()
             time.sleep(traffic.LOOK_EVERY_SECONDS)
         connection.exec_driver_sql(_WHILE_IDLE)
-        _check_owner(service, connection.exec_driver_sql(f"SELECT {_OWNER}").scalar())
+        _check_owner(service, connection.exec_driver_sql(f"SELECT {_owner_sql(service)}").scalar())
         yield connection
         connection.commit()
 
 
-def upgrade(history: History, url: str, report: Report) -> None:
+def _upgrade(history: History, url: str, report: traffic.Report, accepted: dict[str, int] | None) -> None:
     """Replicas may be at work on the tables, so this gives way to them and tries again."""
-    scripts = history.read()
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
-    hold_ups, has_reported = 0, False
-    while True:
+    hold_ups = 0
+    for _ in traffic.tries(report):
         try:
-            with connect(url) as lookout, traffic.watched(lookout), connect(url) as connection:
-                return _try_upgrade(history, scripts, connection, _say_nothing if has_reported or hold_ups else report)
+            with connect(url) as lookout, connect(url) as connection, traffic.watched(connection, lookout):
+                run_pending(history, connection, report, accepted)
+                return
         except traffic.HeldUpTraffic:
-            if (hold_ups := hold_ups + 1) == MAX_HOLD_UPS:
+            if (hold_ups := hold_ups + 1) == traffic.MAX_HOLD_UPS:
                 raise
-            report("A revision kept queries waiting, and was stopped. Trying again.")
         except Exception as error:
-            if not is_contention(error) or time.monotonic() > give_up_at:
+            if not is_contention(error):
                 raise
-            if not has_reported:
-                report(f"Another transaction holds a lock that it needs. Trying for {PATIENCE_SECONDS // 60} minutes.")
-            has_reported = True
-        time.sleep(PAUSE_SECONDS)
-
-
-def _try_upgrade(history: History, scripts: ScriptDirectory, connection: Connection, report: Report) -> None:
-    table = history.version_table
-    is_new = not inspect(connection).has_table(table)
-    if not is_new and not is_behind(scripts, *connection.exec_driver_sql(history.standing_sql).one()):
-        return
-    # Alembic begins and commits the transactions only if it finds none open.
-    connection.rollback()
-    progress = Progress(connection, f"{table}_progress", report)
-
-    def end_revision(heads: set[str], **_: object) -> None:
-        applied = sql.quote(" ".join(sorted(lineage(scripts, heads))))
-        connection.exec_driver_sql(f"COMMENT ON COLUMN {table}.version_num IS {applied}")
-        progress.end_revision()
-
-    config = history.config()
-    config.attributes.update(version_table=table, connection=connection, on_version_apply=end_revision)
-    command.upgrade(config, "heads")
-    progress.end_history()
 
 
 def connect(url: str) -> Connection:
-    engine = create_engine(
+    connection = create_engine(
         "postgresql+psycopg://",
-        creator=lambda: _connect(url),
+        creator=partial(psycopg.connect, connection_string(url), prepare_threshold=None),
         poolclass=NullPool,
         use_native_hstore=False,
         # Whatever the server's default: one that has waited for the lock must see what its holder committed.
         isolation_level="READ COMMITTED",
-    )
-    return engine.connect()
-
-
-def _connect(url: str) -> psycopg.Connection[Any]:
-    connection = psycopg.connect(connection_string(url), prepare_threshold=None)
-    try:
-        check_version(connection)
-    except psycopg.OperationalError:
-        connection.close()
-        raise
+    ).connect()
+    with connection.begin():
+        connection.exec_driver_sql(_NO_TIME_LIMITS, (driver_of(connection).info.backend_pid,))
     return connection

@@ -83,7 +83,7 @@ class Runtime:
 
     def migrate(self) -> None:
         """Makes or upgrades the tables of the outbox, the inbox and jobs. Several replicas may call it together."""
-        schema.migrate(self.service, self._url)
+        schema.migrate_shared(self.service, self._url)
 
     @asynccontextmanager
     async def assembled(self, resources: Iterable[object] = (), *, one_handler: bool = False) -> AsyncIterator[None]:

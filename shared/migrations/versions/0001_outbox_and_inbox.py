@@ -83,5 +83,6 @@ CREATE INDEX inbox_due ON inbox_messages (next_attempt_at) WHERE next_attempt_at
 
 
 def upgrade() -> None:
-    if not inspect(op.get_bind()).has_table("outbox_messages"):
+    # An application may have an `outbox_messages` of its own. This then fails, and leaves that table alone.
+    if not inspect(op.get_bind()).has_table("inbox_positions"):
         op.get_bind().exec_driver_sql(_TABLES)

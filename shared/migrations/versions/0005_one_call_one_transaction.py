@@ -4,13 +4,16 @@ from alembic import op
 
 revision = "0005"
 down_revision = "0004"
+repeatable = True
 
 
 def upgrade() -> None:
+    setbacks = "ADD IF NOT EXISTS setbacks integer NOT NULL DEFAULT 0"
     # Each commits by itself, so that no table stays locked while another is waited for or searched.
     with op.get_context().autocommit_block():
-        op.execute("ALTER TABLE inbox_messages ADD lease_token uuid, ADD setbacks integer NOT NULL DEFAULT 0")
-        op.execute("ALTER TABLE worker_jobs ADD setbacks integer NOT NULL DEFAULT 0")
+        op.execute(f"ALTER TABLE inbox_messages ADD IF NOT EXISTS lease_token uuid, {setbacks}")
+        op.execute(f"ALTER TABLE worker_jobs {setbacks}")
+    # This commits with the record of the revision, so it cannot run twice.
     op.execute("""
         -- A replay by format 1 was for all subscribers, but left the queues of the replay before it in the row.
         UPDATE outbox_messages SET replay_to = NULL

@@ -1,17 +1,13 @@
 """Ordinary Alembic histories, on a database that is in use."""
 
-import asyncio
 import multiprocessing
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import psycopg
 import pytest
 from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
-from shared.database import Database
 from shared.migrations import schema, traffic
 from shared.migrations.traffic import HeldUpTraffic
 from shared.refusals import Unavailable
@@ -19,61 +15,16 @@ from shared.testing.pgbouncer import PgBouncer
 from shared.testing.postgres import query
 from shared.testing.waiting import until
 from tests.shared.lab import SENDER
+from tests.shared.migrations.support import WAITING, is_ready, sizes
 
-WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE %s"
 ASLEEP = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+BUILDING = "SELECT pid FROM pg_stat_progress_create_index WHERE phase = 'waiting for old snapshots'"
+LOCKED = "SELECT 1 FROM pg_locks WHERE relation = 'things'::regclass AND mode = 'AccessExclusiveLock'"
 INDEXES = "SELECT indexrelid::regclass::text, indisvalid FROM pg_index WHERE indrelid = 'things'::regclass"
 INDEXED = """
-    op.add_column("things", sa.Column("colour", sa.Text))
-    op.execute("UPDATE things SET size = size * 10")
     with op.get_context().autocommit_block():
-        op.create_index("by_size", "things", ["size"], unique=True, postgresql_concurrently=True)
+        op.execute("CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS by_size ON things (size)")
 """
-
-
-@pytest.fixture
-def url(database_server, monkeypatch):
-    monkeypatch.setattr(schema, "PAUSE_SECONDS", 0.05)
-    database_server.reset_database(SENDER)
-    url = database_server.database_url(SENDER)
-    query(url, "CREATE TABLE things AS SELECT generate_series(1, 3) AS size")
-    return url
-
-
-@pytest.fixture
-def release(tmp_path):
-    """The service with further revisions, each given as its id, what it follows and its code."""
-
-    def create(*revisions):
-        folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        folder.mkdir()
-        for number, (revision, previous, code) in enumerate([("0001", None, "pass"), *revisions]):
-            (folder / f"{number}.py").write_text(
-                f"import sqlalchemy as sa\nfrom alembic import op\nrevision = {revision!r}\n"
-                f"down_revision = {previous!r}\ndef upgrade():\n{textwrap.indent(textwrap.dedent(code), '    ')}"
-            )
-        return replace(SENDER, migrations=folder)
-
-    return create
-
-
-def is_ready(service, url):
-    async def check():
-        database = Database(url, 1)
-        try:
-            await schema.check(service, database)
-        except Unavailable:
-            return False
-        finally:
-            await database.close()
-        return True
-
-    return asyncio.run(check())
-
-
-def sizes(url):
-    """Read as a request does, which gives up after waiting 2 s for a lock."""
-    return [size for (size,) in query(f"{url}?options=-clock_timeout%3D2s", "SELECT size FROM things ORDER BY 1")]
 
 
 def test_hashed_ids_and_branches_are_placed_by_the_history(url, release):
@@ -117,7 +68,7 @@ def test_queries_pass_a_migration_that_waits_for_a_report(url, release, block):
 
 
 def test_slow_revision_is_stopped_only_if_it_is_in_a_querys_way(url, release, monkeypatch):
-    monkeypatch.setattr(schema, "MAX_HOLD_UPS", 1)
+    monkeypatch.setattr(traffic, "MAX_HOLD_UPS", 1)
     code = "op.execute('ALTER TABLE things ADD a text'); op.execute('SELECT pg_sleep({})')"
     with ThreadPoolExecutor() as pool:
         migration = pool.submit(schema.migrate, release(("0002", "0001", code.format(20))), url)
@@ -140,14 +91,14 @@ def test_run_that_is_killed_leaves_no_statement_at_work_on_a_locked_table(url, r
 
 @pytest.mark.parametrize("build", ["is ended too", "goes on"])
 def test_run_that_is_killed_while_it_builds_an_index_can_be_run_again(url, release, build):
-    service = release(("0002", "0001", INDEXED))
+    service = release(("0002", "0001", INDEXED), repeatable=True)
     killed = multiprocessing.get_context("spawn").Process(target=schema.migrate, args=(service, url))
     with ThreadPoolExecutor() as pool:
         with psycopg.connect(url) as report:
             # The build waits for every snapshot that is older than itself.
             report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
             killed.start()
-            [(pid,)] = until("the build", lambda: query(url, WAITING, "CREATE UNIQUE INDEX%"), seconds=60)
+            [(pid,)] = until("the build", lambda: query(url, BUILDING), seconds=60)
             killed.kill()
             killed.join()
             if build == "is ended too":
@@ -157,8 +108,7 @@ def test_run_that_is_killed_while_it_builds_an_index_can_be_run_again(url, relea
             again = pool.submit(schema.migrate, service, url)
         assert again.result() == "0002"
     assert query(url, INDEXES) == [("by_size", True)]
-    assert sizes(url) == [4, 10, 20, 30]
-    assert query(url, "SELECT tablename FROM pg_tables WHERE tablename LIKE '%_progress'") == []
+    assert query(url, "SELECT tablename FROM pg_tables WHERE tablename LIKE '%_unfinished'") == []
 
 
 def test_failed_index_is_removed_and_built_once_the_rows_are_mended_even_behind_pgbouncer(
@@ -171,45 +121,75 @@ def test_failed_index_is_removed_and_built_once_the_rows_are_mended_even_behind_
         with pytest.raises(DBAPIError, match="is duplicated"):
             schema.migrate(service, pooled)
         assert query(url, INDEXES) == []
-        query(url, "DELETE FROM things WHERE size = 30")
+        query(url, "DELETE FROM things WHERE size = 3")
         assert schema.migrate(service, pooled) == "0002"
         with psycopg.connect(pooled) as one, psycopg.connect(pooled) as two, psycopg.connect(pooled) as three:
             assert [each.execute("SHOW lock_timeout").fetchone() for each in (one, two, three)] == [("0",)] * 3
     assert query(url, INDEXES) == [("by_size", True)]
-    assert sizes(url) == [10, 20]
 
 
 def test_index_build_never_waits_for_the_migrations_own_connections(url, release, monkeypatch):
     monkeypatch.setattr(traffic, "LOOK_EVERY_SECONDS", 0)
     code = """
+        op.execute("SET statement_timeout = '20s'")
         with op.get_context().autocommit_block():
             for number in range(30):
                 op.execute(f"CREATE INDEX CONCURRENTLY index_{number} ON things (size)")
     """
-    limited = f"{url}?options=-cstatement_timeout%3D20s"
-    assert schema.migrate(release(("0002", "0001", code)), limited) == "0002"
+    assert schema.migrate(release(("0002", "0001", code)), url) == "0002"
 
 
-def test_index_whose_name_is_taken_fails_every_time(url, release):
-    query(url, "CREATE INDEX by_size ON things ((-size))")
-    for _ in range(2):
-        with pytest.raises(DBAPIError, match="already exists"):
-            schema.migrate(release(("0002", "0001", INDEXED)), url)
+def test_invalid_index_of_someone_else_is_left_alone(url, release):
+    query(url, "INSERT INTO things VALUES (3)")
+    with pytest.raises(psycopg.IntegrityError):
+        query(url, "CREATE UNIQUE INDEX CONCURRENTLY theirs ON things (size)")
+    with pytest.raises(DBAPIError, match="is duplicated"):
+        schema.migrate(release(("0002", "0001", INDEXED)), url)
+    assert query(url, INDEXES) == [("theirs", False)]
 
 
-def test_backfill_goes_on_with_the_batches_that_are_left(url, release):
+def test_time_limit_of_the_role_ends_neither_an_index_build_nor_a_validation(url, release):
     code = """
-        op.bulk_insert(sa.table("things", sa.column("size")), [{"size": 4}, {"size": 5}])
         with op.get_context().autocommit_block():
-            batch = "UPDATE things SET size = size * 10 WHERE size = (SELECT min(size) FROM things) AND size < 10"
-            while op.get_bind().exec_driver_sql(batch).rowcount:
-                pass
+            op.execute("CREATE INDEX CONCURRENTLY by_size ON things (slowly(size))")
+        op.execute("ALTER TABLE things ADD CHECK (slowly(size) > 0)")
     """
-    service = release(("0002", "0001", code))
-    query(url, "ALTER TABLE things ADD CONSTRAINT obstacle CHECK (size <> 30)")
-    with pytest.raises(DBAPIError, match="obstacle"):
-        schema.migrate(service, url)
-    assert sizes(url) == [3, 4, 5, 10, 20]
-    query(url, "ALTER TABLE things DROP CONSTRAINT obstacle")
-    schema.migrate(service, url)
-    assert sizes(url) == [10, 20, 30, 40, 50]
+    query(url, "CREATE FUNCTION slowly(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT n FROM pg_sleep(0.3)'")
+    query(url, "ALTER ROLE sender IN DATABASE sender SET statement_timeout = '600ms'")
+    assert schema.migrate(release(("0002", "0001", code)), url) == "0002"
+    assert query(url, INDEXES) == [("by_size", True)]
+
+
+@pytest.mark.parametrize("slow", ["op.execute('SELECT pg_sleep(20)')", "time.sleep(4)"])
+def test_queries_pass_even_if_the_role_may_not_end_the_migration(database_server, url, release, monkeypatch, slow):
+    monkeypatch.setattr(traffic, "MAX_HOLD_UPS", 1)
+    postgres = database_server.postgres
+    query(postgres.url(), f"DROP ROLE IF EXISTS deploy; CREATE ROLE deploy LOGIN PASSWORD '{postgres.password}'")
+    query(postgres.url(), "GRANT sender TO deploy; ALTER ROLE deploy SET role = sender")
+    service = release(("0002", "0001", f"op.execute('ALTER TABLE things ADD a text'); {slow}"))
+    with ThreadPoolExecutor() as pool:
+        migration = pool.submit(schema.migrate, service, postgres.url("sender", user="deploy"))
+        until("it to have its lock", lambda: query(url, LOCKED), seconds=60)
+        assert sizes(url) == [1, 2, 3]
+        with pytest.raises(HeldUpTraffic):
+            migration.result()
+
+
+def test_migration_stops_when_its_lookout_is_lost(url, release):
+    service = release(("0002", "0001", "op.execute('ALTER TABLE things ADD a text; SELECT pg_sleep(20)')"))
+    lookout = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query ~ 'pg_blocking_[p]ids'"
+    with ThreadPoolExecutor() as pool:
+        migration = pool.submit(schema.migrate, service, url)
+        until("it to work", lambda: query(url, ASLEEP), seconds=60)
+        until("the lookout to be ended", lambda: query(url, lookout))
+        assert sizes(url) == [1, 2, 3]
+        with pytest.raises(DBAPIError):
+            migration.result()
+
+
+def test_migration_does_not_wait_for_a_lock_for_ever(url, release, monkeypatch):
+    monkeypatch.setattr(traffic, "MAX_TRIES", 1)
+    with psycopg.connect(url) as report:
+        report.execute("TABLE things")
+        with pytest.raises(traffic.Stopped, match="has held a lock"):
+            schema.migrate(release(("0002", "0001", "op.execute('ALTER TABLE things ADD a text')")), url)

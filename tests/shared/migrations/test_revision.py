@@ -1,13 +1,16 @@
 """What `orderflow revision` writes for a change to a model, run on a table with rows."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from uuid import uuid4
 
 import psycopg
 import pytest
 import sqlalchemy as sa
+import typer
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import registry
 from sqlmodel import Field, Session, SQLModel, select
@@ -17,6 +20,7 @@ from shared.columns import column
 from shared.migrations import schema
 from shared.testing.postgres import query
 from tests.shared.lab import SENDER
+from tests.shared.migrations.support import layout, migrate_with_a_cut_after_each_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:This declarative base already contains")
 
@@ -32,10 +36,10 @@ class Project:
         (folder / "first.py").write_text("revision = 'ae1027a6acf0'\ndown_revision = None\ndef upgrade(): pass")
         self.url = empty_database(servers, "sender")
 
-    def revise(self, define):
+    def revise(self, define, **options):
         """Returns what it printed and what it wrote. With the new migration, the history agrees with the models."""
-        scratch = empty_database(self.servers, "scratch")
-        write_with(scratch, self.service, models(define), "Change")
+        self.scratch = scratch = empty_database(self.servers, "scratch")
+        write_with(scratch, self.service, models(define), "Change", **options)
         said = self.capsys.readouterr().out
         with schema.connect(scratch) as connection:
             others = set(sa.inspect(connection).get_table_names()) - {"ticket", "team", "label"}
@@ -44,6 +48,10 @@ class Project:
 
     def migrate(self):
         schema.migrate(self.service, self.url)
+
+    def migrate_with_cuts(self, monkeypatch):
+        assert migrate_with_a_cut_after_each_step(self.service, self.url, monkeypatch) > 0
+        assert layout(self.url) == layout(self.scratch)
 
     def sql(self, statement):
         return query(self.url, statement)
@@ -72,7 +80,7 @@ def project(database_server, tmp_path, capsys):
     return Project(database_server, tmp_path, capsys)
 
 
-def test_new_columns_with_defaults_fill_old_rows_and_those_of_old_replicas(project):
+def test_new_columns_with_defaults_fill_old_rows_and_those_of_old_replicas(project, monkeypatch):
     def before(base):
         class Ticket(base, table=True):
             pass
@@ -92,7 +100,7 @@ def test_new_columns_with_defaults_fill_old_rows_and_those_of_old_replicas(proje
     project.migrate()
     project.sql("INSERT INTO ticket VALUES (1)")
     assert BREAKS not in project.revise(after)[0]
-    project.migrate()
+    project.migrate_with_cuts(monkeypatch)
     project.sql("INSERT INTO ticket (id) VALUES (2)")
     first = (False, "low", "it's :a 100%", [], {"a": False}, None)
 
@@ -107,7 +115,7 @@ def test_new_columns_with_defaults_fill_old_rows_and_those_of_old_replicas(proje
     project.sql("DELETE FROM ticket WHERE id = 3")
     said, _ = project.revise(lambda base: after(base, True, ("least", "low", "high")))
     assert f"{BREAKS}: they may still write none, top" in said
-    project.migrate()
+    project.migrate_with_cuts(monkeypatch)
     project.sql("INSERT INTO ticket (id) VALUES (3)")
     assert project.sql("SELECT priority FROM ticket ORDER BY id") == [("low",), ("low",), ("least",)]
 
@@ -194,9 +202,9 @@ def test_each_change_that_breaks_running_replicas_is_named_with_its_two_steps(pr
     project.revise(before)
     project.migrate()
     project.sql("INSERT INTO ticket VALUES (1, 'long', 'c', '12', 1, 'me', 'x')")
-    said, _ = project.revise(after)
+    said, _ = project.revise(after, allow_drop=True)
     breaks = [part for part in said.split("\n\n") if BREAKS in part]
-    names = ["label.token", "ticket.title", "ticket.amount", "ticket.owner", "rename to heading", "ticket.gone"]
+    names = ["label.token", "ticket.title", "ticket.amount", "ticket.owner", "team.name", "ticket.gone"]
     assert sorted(name for name in names for part in breaks if name in part) == sorted(names)
     assert len(breaks) == len(names)
     assert all("two releases" in part and "1. " in part and "2. " in part for part in breaks)
@@ -209,6 +217,122 @@ def test_each_change_that_breaks_running_replicas_is_named_with_its_two_steps(pr
     project.migrate()
     assert project.sql("TABLE ticket") == [(1, "ok", "c", 12, 1, "me")]
     assert project.revise(lambda _: None)[0].count(f"{BREAKS}: they still use the table") == 3
+
+
+def test_what_it_writes_finishes_by_itself_after_a_kill_at_any_step(project, monkeypatch):
+    def before(base):
+        class Team(base, table=True):
+            __table_args__ = (sa.Index("moves", "size"), sa.CheckConstraint("size > 0", name="first_name"))
+            size: int
+            twice: int | None = Field(sa_column=sa.Column(sa.Integer, sa.Computed("size * 2", persisted=True)))
+
+        class Ticket(base, table=True):
+            __table_args__ = (sa.Index("once", "title"), sa.Index("by_title", "title", "id"))
+            title: str | None
+            gone: str | None
+
+    def after(base):
+        class Team(base, table=True):
+            __table_args__ = (sa.CheckConstraint("size > 0", name="second_name"),)
+            size: int = Field(primary_key=True)
+            twice: int | None
+
+        class Ticket(base, table=True):
+            __table_args__ = (sa.UniqueConstraint("title", name="once"), sa.Index("moves", "id", "title"))
+            title: str
+
+        class Label(base, table=True):
+            __table_args__ = (sa.ForeignKeyConstraint(["team", "size"], ["team.id", "team.size"]),)
+            team: int = Field(unique=True)
+            size: int = Field(index=True)
+
+    project.revise(before)
+    project.migrate()
+    assert "\nrepeatable = True\n" in project.revise(after, allow_drop=True)[1]
+    project.migrate_with_cuts(monkeypatch)
+
+
+@pytest.mark.parametrize("change", ["check", "stricter check", "required", "foreign key"])
+def test_constraint_that_an_old_row_breaks_is_gone_again(project, change):
+    def ticket(base, change=None):
+        rules = [sa.CheckConstraint(f"size < {5 if change == 'stricter check' else 10}", name="small")]
+        rules += {"check": [sa.CheckConstraint("size < 5")], "foreign key": [points_to_itself()]}.get(change, [])
+
+        class Ticket(base, table=True):
+            __table_args__ = tuple(rules)
+            size: int
+            owner: str | None = Field(nullable=change != "required")
+
+    def points_to_itself():
+        return sa.ForeignKeyConstraint(["size"], ["ticket.id"])
+
+    project.revise(ticket)
+    project.migrate()
+    project.sql("INSERT INTO ticket VALUES (1, 7, NULL)")
+    before = layout(project.url)
+    project.revise(lambda base: ticket(base, change))
+    with pytest.raises(sa.exc.IntegrityError):
+        project.migrate()
+    project.sql("UPDATE ticket SET size = 8")
+    assert [each for each in layout(project.url) if "version_unfinished" not in each[0]] == before
+    project.sql("UPDATE ticket SET size = 1, owner = 'me'")
+    project.migrate()
+
+
+def test_wider_key_gets_a_wider_sequence(project):
+    def ticket(base, kind=sa.Integer):
+        class Ticket(base, table=True):
+            id: int = Field(primary_key=True, sa_type=kind)
+
+    project.revise(ticket)
+    project.migrate()
+    project.sql("SELECT setval('ticket_id_seq', 2147483647)")
+    project.revise(lambda base: ticket(base, sa.BigInteger))
+    project.migrate()
+    assert project.sql("INSERT INTO ticket DEFAULT VALUES RETURNING id") == [(2147483648,)]
+
+
+def test_what_may_be_a_rename_is_not_written_unless_the_drop_is_allowed(project):
+    def define(base, table="ticket", column="title"):
+        class Ticket(base, table=True):
+            __tablename__ = table
+            __table_args__ = (sa.Column(column, sa.Text),)
+
+    project.revise(define)
+    for renamed in ({"column": "heading"}, {"table": "label"}):
+        with pytest.raises(typer.Exit) as refusal:
+            project.revise(partial(define, **renamed))
+        assert refusal.value.exit_code == 1
+        assert re.search(r"(?s)drops .*ticket.title.*To rename.*--allow-drop", project.capsys.readouterr().err)
+        assert len(list(project.folder.glob("0*.py"))) == 1
+    assert "DROP IF EXISTS title" in project.revise(partial(define, column="heading"), allow_drop=True)[1]
+
+
+def test_longer_string_is_said_to_lock_its_table_if_an_index_is_rebuilt_or_a_check_is_run_again(project):
+    def ticket(base, length=5):
+        class Ticket(base, table=True):
+            __table_args__ = (sa.Index("by_lower", sa.text("lower(title)")), sa.CheckConstraint("code <> ''", "full"))
+            title: str = Field(max_length=length)
+            code: str = Field(max_length=length)
+            plain: str = Field(max_length=length, index=True)
+
+    project.revise(ticket)
+    said, _ = project.revise(partial(ticket, length=9))
+    assert "index by_lower when ticket.title changes. This locks ticket" in said
+    assert "constraint full on table ticket when ticket.code" in said
+    assert "ticket.plain" not in said
+
+
+def test_new_expression_is_said_to_need_a_newer_server(project):
+    def ticket(base, factor=2):
+        class Ticket(base, table=True):
+            more: int | None = Field(sa_column=sa.Column(sa.Integer, sa.Computed(f"id * {factor}")))
+
+    project.revise(ticket)
+    # On an older server it says the same, and then writes nothing.
+    with suppress(typer.Exit):
+        write_with(project.scratch, project.service, models(partial(ticket, factor=3)), "Change")
+    assert "needs PostgreSQL 17" in project.capsys.readouterr().out
 
 
 def test_column_that_is_dropped_in_two_releases_is_not_missed_by_the_first(project):

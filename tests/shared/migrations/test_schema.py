@@ -11,19 +11,17 @@ from shared.migrations import schema
 from shared.testing.postgres import query
 from shared.testing.waiting import until
 from tests.shared.lab import SENDER
+from tests.shared.migrations.support import layout, migrate_with_a_cut_after_each_step
 from tests.support import insert_event, orderflow, run
 
 NEWEST = [(schema.SHARED.read().get_current_head(),)]
 CONNECTED = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'sender'"
-WAITING = "SELECT pid FROM pg_locks WHERE NOT granted AND locktype = %s"
+WAITING = "SELECT waitstart FROM pg_locks WHERE waitstart IS NOT NULL AND locktype = %s"
 
 
 @pytest.fixture
-def url(database_server):
-    """Of a database with nothing in it."""
-    database_server.postgres.drop_database("sender")
-    database_server.postgres.ensure_database("sender", owner="sender")
-    return database_server.database_url(SENDER)
+def url(empty_url):
+    return empty_url
 
 
 def as_first_released(url):
@@ -69,6 +67,13 @@ def test_migration_gives_way_to_a_handler_and_tries_again(url):
             handler.execute("UPDATE outbox_messages SET attempts = 1")
             until("another try", lambda: query(url, WAITING, "relation") not in ([], first), seconds=15)
         assert migration.result() == "0001"
+
+
+def test_shared_revisions_finish_by_themselves_after_a_kill_at_any_step(database_server, url, monkeypatch):
+    assert migrate_with_a_cut_after_each_step(SENDER, url, monkeypatch) > 15
+    after_cuts = layout(url)
+    database_server.reset_database(SENDER)
+    assert after_cuts == layout(url)
 
 
 def test_service_is_ready_when_both_histories_are_its_own_or_newer(deployment, url):

@@ -16,12 +16,13 @@ from alembic import op
 
 revision = "3f9c2a71b0de"
 down_revision = "{previous}"
+repeatable = True
 
 
 def upgrade() -> None:
-    op.execute("ALTER TABLE reservations ADD wrappings integer NOT NULL DEFAULT 0")
+    op.execute("ALTER TABLE reservations ADD IF NOT EXISTS wrappings integer NOT NULL DEFAULT 0")
     with op.get_context().autocommit_block():
-        op.execute("CREATE INDEX CONCURRENTLY reservations_wrapped ON reservations (order_id) WHERE wrappings > 0")
+        op.execute("CREATE INDEX CONCURRENTLY IF NOT EXISTS wrapped ON reservations (order_id) WHERE wrappings > 0")
 """
 
 
