@@ -21,7 +21,10 @@ SWEEP_WINDOW = 2000
 _SWEEP_STEP = """
 WITH window_rows AS (
     SELECT lane, sequence, state FROM outbox_messages
-    WHERE state IN ('pending', 'failed') AND lane {after} %(cursor)s ORDER BY lane, sequence LIMIT %(window)s
+    WHERE state IN ('pending', 'failed') AND lane {after} %(cursor)s ORDER BY lane, sequence
+    -- The subquery hides the number. A planner with no statistics takes a new backlog for less than one window,
+    -- and would then read and sort all of it at every step.
+    LIMIT (SELECT %(window)s)
 ), heads AS (
     SELECT DISTINCT ON (lane) lane, state FROM window_rows ORDER BY lane, sequence
 )

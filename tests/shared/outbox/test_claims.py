@@ -1,12 +1,13 @@
 """The relay's statements, one at a time."""
 
+import re
 from datetime import timedelta
 
 import pytest
 
 from shared import outbox
 from shared.ids import new_id
-from shared.outbox import claims, repairs
+from shared.outbox import backlog, claims, repairs
 from shared.values import now
 from tests.shared.lab import Counter, Note
 
@@ -63,3 +64,15 @@ def test_confirm_from_before_a_replay_does_not_mark_the_row(sender):
     assert sender.call(lambda _: repairs.replay(sender.database, now() - timedelta(hours=1))) == 1
     mark(sender, rows)
     assert sender.sql("SELECT state FROM outbox_messages") == [("pending",)]
+
+
+def test_sweep_reads_one_window_of_a_backlog_that_the_planner_has_not_seen(sender):
+    sender.sql("ALTER TABLE outbox_messages SET (autovacuum_enabled = false)")
+    sender.sql("""
+        INSERT INTO outbox_messages (id, type, subject, sequence, payload)
+        SELECT gen_random_uuid(), 'note.v1', n, 1, to_jsonb(repeat('x', 300)) FROM generate_series(1, 10000) AS n""")
+    step = "EXPLAIN ANALYZE " + backlog._SWEEP_STEP.format(after=">=")
+    plan = sender.call(lambda _: sender.database.query(step, cursor="", window=backlog.SWEEP_WINDOW))
+    assert (
+        max(map(int, re.findall(r"actual \S+ rows=(\d+)", " ".join(line for (line,) in plan)))) == backlog.SWEEP_WINDOW
+    )
