@@ -4,15 +4,11 @@ import asyncio
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from uuid import UUID
 
 import structlog
-from sqlalchemy import ARRAY, Uuid, any_, literal
-from sqlmodel import col, select
 
-from order_service.models import Order
 from order_service.schemas import OrderView
-from shared.database import Database
+from shared.database import Database, as_array
 from shared.telemetry.errors import describe
 from shared.web.visit import Visit
 
@@ -24,6 +20,8 @@ POLL_SECONDS = 0.2
 MAX_WAITING_LINES = 40_000
 
 UNDECIDED = ("created", "cancelling")
+
+_CHANGED = "SELECT id, status, reason, updated_at FROM orders WHERE id = ANY (%(ids)s::uuid[]) AND status <> 'created'"
 
 
 @dataclass(eq=False)
@@ -96,12 +94,7 @@ class Waiters:
         waiters = {subject: list(self._by_subject[subject]) for subject in subjects if subject in self._by_subject}
         if not waiters:
             return
-        ids = literal([UUID(subject) for subject in waiters], ARRAY(Uuid))
-        query = select(Order.id, Order.status, Order.reason, Order.updated_at).where(
-            col(Order.id) == any_(ids), Order.status != "created"
-        )
-        async with self._database.session() as session:
-            changed = (await session.exec(query)).all()
+        changed = await self._database.query(_CHANGED, ids=as_array(waiters))
         for order_id, status, reason, updated_at in changed:
             for waiter in waiters[str(order_id)]:
                 waiter.order = waiter.order.model_copy(

@@ -1,7 +1,6 @@
 """The waiters on a real database."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -30,13 +29,12 @@ async def start_waiting(waiters, order):
 
 
 def after_each_reading(database, pause):
-    @asynccontextmanager
-    async def session():
-        async with database.session() as opened:
-            yield opened
+    async def query(statement, **parameters):
+        rows = await database.query(statement, **parameters)
         await pause()
+        return rows
 
-    return SimpleNamespace(session=session)
+    return SimpleNamespace(query=query)
 
 
 def test_local_inbox_wakes_a_waiter_and_an_older_reading_never_answers_a_later_one(orders):
