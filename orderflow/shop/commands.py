@@ -71,15 +71,16 @@ def bench(
     events: Annotated[
         int, typer.Option(min=2000, help="The relay's events in each round; the other sizes follow it.")
     ] = 20_000,
-    rounds: Annotated[
-        int | None, typer.Option(min=1, help="Default: 3, and more for a ratio that is too close to call.")
+    rounds: Annotated[int, typer.Option(min=1, help="The turns that each contender takes.")] = 3,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Renew the performance page, its chart and its JSON here.")
     ] = None,
 ) -> None:
     """Measure speed beside baselines on a throwaway stack."""
     with local_stack():
         from orderflow.shop.bench import runner
 
-        runner.run(names or [], events, rounds, as_json)
+        runner.run(names or [], events, rounds, as_json, save)
 
 
 @app.command()

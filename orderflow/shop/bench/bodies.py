@@ -3,9 +3,8 @@
 from sqlmodel import Field, SQLModel, col, select
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-# orderflow's defaults, which the baselines are given too.
-HANDLER_CONNECTIONS = 8
-JOBS_AT_A_TIME = 10
+# orderflow's default concurrency, which the baselines are given too.
+AT_A_TIME = 10
 
 TABLES = (
     "CREATE TABLE accounts (number integer PRIMARY KEY, balance integer NOT NULL DEFAULT 0)",

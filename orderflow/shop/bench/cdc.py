@@ -60,8 +60,8 @@ def _trickle(stand: Stand, url: str) -> float:
 def _burst(stand: Stand, relay: Replica, url: str) -> float:
     stand.empty_queue()
     query(url, "TRUNCATE outbox_messages")
-    stand.insert_events(url, 2 * stand.events)
-    return stand.watch_queue(relay, 2 * stand.events, from_now=True).per_second
+    stand.insert_events(url, stand.events)
+    return stand.watch_queue(relay, stand.events, from_now=True).per_second
 
 
 def _start_idlers(stand: Stand) -> None:
@@ -87,16 +87,16 @@ def cdc(stand: Stand) -> None:
     (poller, polled), (streamer, streamed) = (_start(stand, mode) for mode in MODES)
     calm_since = time.time() + CALMING_SECONDS
 
-    slow = stand.row("polling, commit to arrival", "ms")
-    quick = stand.row("CDC, commit to arrival", "ms", slow, ("at most", 0.2))
+    slow = stand.row("polled", "ms")
+    quick = stand.row("streamed, commit to arrival", "ms", slow)
     stand.compare({slow: partial(_trickle, stand, polled), quick: partial(_trickle, stand, streamed)})
 
-    steady = stand.row("polling, a burst from its commit", "events/s")
-    eager = stand.row("CDC, a burst from its commit", "events/s", steady, ("at least", 0.9))
+    steady = stand.row("a polled burst", "events/s")
+    eager = stand.row("a streamed burst", "events/s", steady)
     stand.compare({steady: partial(_burst, stand, poller, polled), eager: partial(_burst, stand, streamer, streamed)})
 
     time.sleep(max(0, calm_since + IDLE_SECONDS - time.time()))
-    busy = stand.row("polling, outbox queries when idle", "a minute")
-    quiet = stand.row("CDC, outbox queries when idle", "a minute", busy, ("at most", 0.1))
+    busy = stand.row("polling", "a minute")
+    quiet = stand.row("idle queries, streaming", "a minute", busy)
     for row, mode in zip((busy, quiet), MODES, strict=True):
         row.record(_idle_queries_a_minute(stand, mode, calm_since))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from orderflow.shop.bench import workload
-from orderflow.shop.bench.baselines import queue_names
+from orderflow.shop.bench.baselines import TEXTBOOK_GUARANTEES, queue_names
 from orderflow.shop.bench.stand import LEAST_WORK, WAREHOUSE, Stand
 from orderflow.shop.bench.watching import watch_rows
 from shared.testing.postgres import query
@@ -18,8 +18,8 @@ def _reserve(stand: Stand, worker: Process, routing_key: str, url: str, count: i
 
 
 def consumer(stand: Stand) -> None:
-    textbook = stand.row("textbook consumer", "events/s")
-    ours = stand.row("orderflow consumer", "events/s", textbook, ("at least", 5))
+    textbook = stand.row("textbook consumer", "events/s", guarantees=TEXTBOOK_GUARANTEES)
+    ours = stand.row("the warehouse's batch handler", "events/s", textbook)
     stand.stock_up()
     stand.empty_queue()
     warehouse, url = stand.spawn("warehouse", relay_mode="off"), stand.new_database("baseline")

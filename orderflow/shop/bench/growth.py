@@ -5,6 +5,7 @@ from functools import partial
 from statistics import median
 
 from orderflow.console import progress
+from orderflow.shop.bench.results import FLAT_TIME
 from orderflow.shop.bench.stand import ORDERS, Stand, side_by_side
 from shared.testing.deployment import Replica
 from shared.testing.postgres import query
@@ -30,13 +31,13 @@ _FILL = (
     SELECT id, 'usual.v1', '0', CASE WHEN is_rare THEN 'retrying' ELSE 'done' END, at, at,
         CASE WHEN NOT is_rare THEN at END""",
 )
-# Each with the scope of its caller.
+# Each with its path, and the scope of its caller.
 _LISTS = {
-    "/orders?status=cancelled": "orders",
-    "/ops/inbox?state=failed": "ops",
-    "/ops/inbox?type=rare.v1": "ops",
-    "/ops/jobs?state=retrying": "ops",
-    "/ops/activity": "ops",
+    "cancelled orders": ("/orders?status=cancelled", "orders"),
+    "failed events": ("/ops/inbox?state=failed", "ops"),
+    "a rare type": ("/ops/inbox?type=rare.v1", "ops"),
+    "retrying jobs": ("/ops/jobs?state=retrying", "ops"),
+    "activity": ("/ops/activity", "ops"),
 }
 
 
@@ -50,7 +51,7 @@ def _milliseconds(replica: Replica, path: str, token: str) -> float:
 
 
 def growth(stand: Stand) -> None:
-    few, many = stand.many // 5, 2 * stand.many
+    few, many = stand.many // 20, stand.many // 2
     urls = {count: stand.new_database(f"rows_{count}", ORDERS) for count in (few, many)}
     progress.print(f"  filling three tables with {few:,} rows each, and three with {many:,}")
     fills = [(url, (fill + _EACH).format(count=count, rare=RARE)) for count, url in urls.items() for fill in _FILL]
@@ -58,9 +59,9 @@ def growth(stand: Stand) -> None:
     stand.settle(*urls.values())
     idle = {"relay_mode": "off", "consumer_enabled": False, "worker_enabled": False}
     small, large = (stand.start("orders", database_url=url, **idle)[0] for url in urls.values())
-    for path, scope in _LISTS.items():
-        token, baseline = stand.token("orders", "bench", scope), stand.row(f"{path}, {few:,} rows", "ms")
-        grown = stand.row(f"{path}, {many:,} rows", "ms", baseline, ("at most", 2))
+    for name, (path, scope) in _LISTS.items():
+        token, baseline = stand.token("orders", "bench", scope), stand.row(f"{name}, a tenth", "ms")
+        grown = stand.row(name, "ms", baseline, check=FLAT_TIME)
         stand.compare(
             {baseline: partial(_milliseconds, small, path, token), grown: partial(_milliseconds, large, path, token)}
         )

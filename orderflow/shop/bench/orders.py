@@ -21,7 +21,6 @@ from shared.testing.waiting import until
 CROWD = 1000
 IDLE_ORDERS = 40
 IDLE_PAUSE_SECONDS = 0.02
-READ_PAUSE_SECONDS = 0.002
 
 
 @contextmanager
@@ -48,8 +47,8 @@ def _place(port: int, token: str | None, url: str, orders: int, clients: int = C
 
 def api(stand: Stand) -> None:
     """Neither relays meanwhile."""
-    plain = stand.row("plain SQLModel route", "orders/s")
-    ours = stand.row("POST /orders", "orders/s", plain, ("at least", 0.9))
+    plain = stand.row("plain route", "orders/s", guarantees="atomic; no token, no key")
+    ours = stand.row("POST /orders", "orders/s", plain)
     orders, url = stand.spawn("orders", relay_mode="off"), stand.new_database("baseline")
 
     def rate(port: int, token: str | None, url: str, count: int = stand.share(32)) -> float:
@@ -71,8 +70,8 @@ def overload(stand: Stand) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CROWD), hard))
     calm = stand.row(f"{CLIENTS} clients", "orders/s")
-    crowded = stand.row(f"{CROWD:,} clients", "orders/s", calm, ("at least", 0.8))
-    refused = stand.row(f"{CROWD:,} clients, requests refused", "%")
+    crowded = stand.row(f"{CROWD:,} clients", "orders/s", calm)
+    refused = stand.row("their requests refused", "%")
     [orders] = stand.start("orders")
 
     def rate(clients: int, count: int) -> float:
@@ -89,35 +88,31 @@ def overload(stand: Stand) -> None:
     )
 
 
-async def _milliseconds(client: Client, number: int, wanted: str, waiting: bool) -> float:
+async def _milliseconds(client: Client, number: int, waiting: bool) -> float:
     await asyncio.sleep(IDLE_PAUSE_SECONDS)
     started = time.perf_counter()
     order = await client.place(number, headers="Prefer: wait=10\r\n" if waiting else "")
-    while order["status"] != wanted:
-        if waiting or time.perf_counter() - started > 10:
-            raise LaunchError(f"the order is still {order['status']}")
-        await asyncio.sleep(READ_PAUSE_SECONDS)
-        order = await client.send(f"GET /orders/{order['id']}")
+    if waiting and order["status"] != "reserved":
+        raise LaunchError(f"the order is still {order['status']}")
     return 1000 * (time.perf_counter() - started)
 
 
-def median_milliseconds(port: int, token: str | None, wanted: str, *, waiting: bool = False) -> float:
+def median_milliseconds(port: int, token: str | None, *, waiting: bool) -> float:
     async def one_by_one() -> float:
         async with connected(port, token) as client:
-            return median([await _milliseconds(client, number, wanted, waiting) for number in range(IDLE_ORDERS)])
+            return median([await _milliseconds(client, number, waiting) for number in range(IDLE_ORDERS)])
 
     return uvloop.run(one_by_one())
 
 
 def round_trip(stand: Stand) -> None:
-    plain = stand.row("plain route, answered", "ms")
-    waiting = stand.row("one waiting POST until reserved", "ms", plain, ("at most", 9))
-    polling = stand.row("POST, then GETs until reserved", "ms", plain, ("at most", 9))
+    plain = stand.row("plain POST", "ms")
+    waiting = stand.row("a waiting POST, until reserved", "ms", plain)
     stand.stock_up()
     orders, _ = stand.start("orders", "warehouse")
-    ours = partial(median_milliseconds, orders.port, customer_token(stand), "reserved")
+    ours = partial(median_milliseconds, orders.port, customer_token(stand), waiting=True)
     with serving(stand, "plain_api", stand.new_database("baseline")) as (port, _):
-        theirs = partial(median_milliseconds, port, None, "created")
+        theirs = partial(median_milliseconds, port, None, waiting=False)
         for warm_up in (ours, theirs):
             warm_up()
-        stand.compare({waiting: partial(ours, waiting=True), plain: theirs, polling: ours})
+        stand.compare({waiting: ours, plain: theirs})

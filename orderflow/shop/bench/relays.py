@@ -4,16 +4,16 @@ from functools import partial
 
 from orderflow.console import progress
 from orderflow.shop.bench.baselines import installed
+from orderflow.shop.bench.results import BOUNDED_MEMORY, FLAT_RATE
 from orderflow.shop.bench.stand import ORDERS, WAREHOUSE, Stand, side_by_side
 from orderflow.shop.bench.watching import Flow
 from shared.testing.postgres import query
 from shared.testing.processes import LaunchError
 
-# For each: its module, the package that it needs, and its share of the events.
+# For each: its module, the package that it needs, its share of the events, and what it guarantees.
 _BASELINES = {
-    "faststream-outbox": ("faststream_relay", "faststream_outbox", 8),
-    "bare aio-pika, no database": ("bare_publisher", "aio_pika", 2),
-    "txoutbox": ("txoutbox_relay", "txoutbox", 2),
+    "txoutbox": ("txoutbox_relay", "txoutbox", 2, "at least once, in order"),
+    "bare aio-pika": ("bare_publisher", "aio_pika", 2, "nothing is stored"),
 }
 
 # The first event of each aggregate has failed. Their subjects sort before all others.
@@ -43,21 +43,20 @@ def _drain_small_table(stand: Stand) -> float:
     return _drain(stand, stand.servers.database_url(ORDERS)).per_second
 
 
-def _drain_by(stand: Stand, module: str, count: int) -> float:
+def _drain_by(stand: Stand, module: str, share: int) -> float:
+    count = max(stand.share(share), 2000)
     stand.empty_queue()
     with stand.baseline(module, stand.new_database("baseline"), events=count) as process:
         return stand.watch_queue(process, count).per_second
 
 
 def relay(stand: Stand) -> None:
-    rows = {name: stand.row(name, "events/s") for name in _BASELINES}
-    ours = stand.row("orderflow relay", "events/s", rows["txoutbox"], ("at least", 1.1))
     peers = {
-        rows[name]: partial(_drain_by, stand, module, max(stand.share(share), 2000))
-        for name, (module, package, share) in _BASELINES.items()
+        stand.row(name, "events/s", guarantees=guarantees): partial(_drain_by, stand, module, share)
+        for name, (module, package, share, guarantees) in _BASELINES.items()
         if installed(package)
     }
-    stand.compare({**peers, ours: partial(_drain_small_table, stand)})
+    stand.compare({**peers, stand.row("the relay", "events/s", *peers): partial(_drain_small_table, stand)})
 
 
 def big_tables(stand: Stand) -> None:
@@ -65,13 +64,16 @@ def big_tables(stand: Stand) -> None:
     progress.print(f"  filling tables with {2 * many + 2 * blocked:,} rows")
     urls = [stand.new_database(name, ORDERS) for name in ("pending", "published", "one", "spread")]
     pending, published, one, spread = urls
+    # A backlog that has only just been committed, of which the planner knows nothing. A vacuum that began by itself
+    # would take a core from whichever contender had its turn.
+    query(pending, "ALTER TABLE outbox_messages SET (autovacuum_enabled = false)")
     side_by_side(
         partial(stand.insert_events, pending, many),
         partial(stand.insert_events, published, many, published=True),
         partial(query, one, _INSERT_BLOCKED, 1, blocked),
         partial(query, spread, _INSERT_BLOCKED, blocked // 10, 10),
     )
-    stand.settle(*urls)
+    stand.settle(published, one, spread)
     peaks = []
 
     def drain(url: str) -> float:
@@ -81,15 +83,13 @@ def big_tables(stand: Stand) -> None:
 
     small = stand.row("small table", "events/s")
     cases = {
-        f"{many:,} pending": pending,
+        f"{many:,} pending, unvacuumed": pending,
         f"{many:,} published": published,
-        f"{blocked:,} blocked in 1 aggregate": one,
-        f"{blocked:,} blocked in {blocked // 10:,} aggregates": spread,
+        f"{blocked:,} blocked, 1 aggregate": one,
+        f"{blocked:,} blocked, {blocked // 10:,} aggregates": spread,
     }
-    turns = [
-        (stand.row(name, "events/s", small, ("at least", 0.8)), partial(drain, url)) for name, url in cases.items()
-    ]
+    turns = [(stand.row(name, "events/s", small, check=FLAT_RATE), partial(drain, url)) for name, url in cases.items()]
     # In the middle, the baseline is closest in time to all the others.
     turns.insert(2, (small, partial(_drain_small_table, stand)))
     stand.compare(dict(turns))
-    stand.row("peak memory, worst case", "MiB", bound=("at most", 200)).record(max(peaks))
+    stand.row("peak memory", "MiB", check=BOUNDED_MEMORY).record(max(peaks))

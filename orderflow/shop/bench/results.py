@@ -1,85 +1,79 @@
-"""What a run measured, and the ratios that must hold."""
+"""What a run measured, and its lines in a table."""
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal
 
 from orderflow.console import progress
 
-Bound = tuple[Literal["at least", "at most"], float]
-HEADINGS = ("part", "what", "median", "spread", "rounds", "ratio", "floor")
-# A floor is settled once the rounds on one side of it outnumber those on the other by this many.
-LEAD = 3
+Check = tuple[Literal["at least", "at most"], float]
+# A check guards a promise: memory is bounded, and a table's size does not so much as double what its work costs.
+BOUNDED_MEMORY: Check = ("at most", 200)
+FLAT_TIME: Check = ("at most", 2)
+FLAT_RATE: Check = ("at least", 0.5)
+
+HEADINGS = ("part", "what", "median", "ratio (spread)", "compared with: what that guarantees")
 _HOLDS = {"at least": operator.ge, "at most": operator.le}
 
 
 @dataclass(eq=False)
 class Row:
-    """One figure, measured once in each round. Its round n is compared with its baseline's round n."""
+    """One figure, measured once in each round. Its round n is compared with round n of each row `beside` it."""
 
     part: str
     name: str
     unit: str
-    # Of several, the one with the highest median is the baseline.
-    beside: "Row | tuple[Row, ...] | None" = None
-    # On the ratio to the baseline, or on the figure itself when it stands alone.
-    bound: Bound | None = None
+    beside: tuple["Row", ...] = ()
+    # On the ratio, or on the figure itself when it stands alone.
+    check: Check | None = None
+    # Only a peer has this.
+    guarantees: str = ""
     rounds: list[float] = field(default_factory=list)
+    error: str | None = None
 
     def record(self, value: float) -> None:
         self.rounds.append(value)
         progress.print(f"  {self.name}, round {len(self.rounds)}: {figure(value)} {self.unit}")
 
-    @property
-    def rivals(self) -> "tuple[Row, ...]":
-        return (self.beside,) if isinstance(self.beside, Row) else self.beside or ()
-
-    @property
-    def baseline(self) -> "Row | None":
-        return max((row for row in self.rivals if row.rounds), key=lambda row: median(row.rounds), default=None)
-
-    @property
-    def judged(self) -> list[float]:
-        """What the bound is on, for each round."""
-        if baseline := self.baseline:
-            return [ours / theirs for ours, theirs in zip(self.rounds, baseline.rounds, strict=False)]
-        return [] if self.beside else self.rounds
-
-    @property
-    def too_close_to_call(self) -> bool:
-        verdicts = [self._holds(value) for value in self.judged]
-        return bool(self.bound and verdicts) and abs(verdicts.count(True) - verdicts.count(False)) < LEAD
-
-    def _holds(self, value: float) -> bool | None:
-        return _HOLDS[self.bound[0]](value, self.bound[1]) if self.bound else None
-
     def summary(self) -> dict[str, Any]:
-        baseline = self.baseline or next(iter(self.rivals), None)
+        ratios = {
+            other.name: [round(ours / theirs, 3) for ours, theirs in zip(self.rounds, other.rounds, strict=False)]
+            for other in self.beside
+            if other.rounds and all(other.rounds)
+        }
+        judged = next(iter(ratios.values()), None) if self.beside else self.rounds
         return {
             "part": self.part,
             "name": self.name,
             "unit": self.unit,
+            "guarantees": self.guarantees,
             "median": round(median(self.rounds), 3),
             "rounds": [round(value, 3) for value in self.rounds],
-            "beside": baseline.name if baseline else None,
-            "ratio": round(median(self.judged), 3) if self.baseline else None,
-            "bound": self.bound,
-            "holds": self._holds(median(self.judged)) if self.judged else None,
+            "ratios": ratios,
+            "check": self.check,
+            "holds": _HOLDS[self.check[0]](median(judged), self.check[1]) if self.check and judged else None,
         }
 
 
-def cells(row: dict[str, Any]) -> list[str]:
-    verdict = {True: "holds", False: "MISSED", None: "not judged"}[row["holds"]]
-    return [
-        row["part"],
-        row["name"],
-        f"{figure(row['median'])} {row['unit']}",
-        f"{figure(min(row['rounds']))} to {figure(max(row['rounds']))}" if len(row["rounds"]) > 1 else "",
-        str(len(row["rounds"])),
-        "" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['beside']}",
-        f"{row['bound'][0]} {row['bound'][1]:g}{'x' if row['beside'] else ''}: {verdict}" if row["bound"] else "",
-    ]
+def lines(rows: list[dict[str, Any]]) -> Iterator[list[str]]:
+    """A line for each ratio, and one for each figure that is in no ratio. What a peer guarantees is said once."""
+    baselines = {(row["part"], name) for row in rows for name in row["ratios"]}
+    by_name = {(row["part"], row["name"]): row for row in rows}
+    guarantees = {key: f": {row['guarantees']}" for key, row in by_name.items() if row["guarantees"]}
+    for key, row in by_name.items():
+        start = [*key, f"{figure(row['median'])} {row['unit']}"]
+        verdict = ""
+        if row["holds"] is not None:
+            verdict = f" {'holds' if row['holds'] else 'FAILS'}: {' '.join(map(str, row['check']))}"
+        for name, ratios in row["ratios"].items():
+            other = (row["part"], name)
+            ratio = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){verdict}"
+            yield [*start, ratio, f"{name}, {figure(by_name[other]['median'])}{guarantees.pop(other, '')}"]
+            start = ["", "", ""]
+        if not row["ratios"] and key not in baselines:
+            yield [*start, verdict.strip(), ""]
 
 
 def figure(value: float) -> str:

@@ -7,7 +7,6 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import typer
 from rich.table import Table
@@ -23,13 +22,15 @@ from orderflow.shop.bench import (
     jobs,
     limits,
     orders,
+    page,
+    pressure,
     relays,
     upkeep,
 )
 from orderflow.shop.bench.baselines import queue_names
-from orderflow.shop.bench.results import HEADINGS, LEAD, cells
+from orderflow.shop.bench.results import HEADINGS, lines
 from orderflow.shop.bench.specimen import SPECIMEN
-from orderflow.shop.bench.stand import Stand
+from orderflow.shop.bench.stand import Stand, failure
 from shared.testing.postgres import query
 from shared.testing.servers import Servers, throwaway
 
@@ -38,11 +39,13 @@ PARTS = {
     "consumer": consumers.consumer,
     "handlers": handlers.handlers,
     "jobs": jobs.jobs,
-    "limits": limits.limits,
     "api": orders.api,
     "overload": orders.overload,
     "round-trip": orders.round_trip,
     "end-to-end": end_to_end.end_to_end,
+    "busy": pressure.busy_aggregate,
+    "slow": pressure.slow_handlers,
+    "limits": limits.limits,
     "cdc": cdc.cdc,
     "big-tables": relays.big_tables,
     "upkeep": upkeep.upkeep,
@@ -51,10 +54,12 @@ PARTS = {
 }
 
 
-def run(names: list[str], events: int, rounds: int | None, as_json: bool) -> None:
-    """Reports what it has, after Ctrl-C too. Exits with 1 unless every part ran to its end."""
+def run(names: list[str], events: int, rounds: int, as_json: bool, docs: Path | None = None) -> None:
+    """Reports what it has, after Ctrl-C too. Exits with 1 unless all was measured and every check holds."""
     if unknown := [name for name in names if name not in PARTS]:
         fail(f"there is no part called {', '.join(unknown)}; choose from {', '.join(PARTS)}", code=2)
+    if docs and not (docs / page.PAGE).is_file():
+        fail(f"there is no {page.PAGE} in {docs}", code=2)
     names = list(dict.fromkeys(names or PARTS))
     unfinished = dict.fromkeys(names, "interrupted")
     stands: list[Stand] = []
@@ -69,20 +74,24 @@ def run(names: list[str], events: int, rounds: int | None, as_json: bool) -> Non
                     stand.list_prices()
                     PARTS[name](stand)
             except Exception as error:
-                unfinished[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-                progress.print(f"  failed: {type(error).__name__}: {error}")
+                unfinished[name] = failure(error)
             else:
                 del unfinished[name]
             progress.print(f"  {name} took {time.monotonic() - started:.0f} s")
     rows = [row.summary() for stand in stands for row in stand.rows if row.rounds]
-    report = {"machine": _machine(), "events": events, "rounds": rounds or LEAD, "rows": rows, "unfinished": unfinished}
+    unfinished |= {f"{row.part} ({row.name})": row.error for stand in stands for row in stand.rows if row.error}
+    report = {"machine": _machine(), "events": events, "rounds": rounds, "rows": rows, "unfinished": unfinished}
+    if docs:
+        page.save(docs, report)
     if as_json:
         print(json.dumps(report, indent=1))
     else:
-        out.width = max(out.width, 180)
-        out.print(table(rows), f"{report['machine']}; {events:,} events.")
-    if unfinished:
-        progress.print(f"error: these parts did not finish: {', '.join(unfinished)}")
+        table, out.width = Table(*HEADINGS, box=None), max(out.width, 180)
+        for line in lines(rows):
+            table.add_row(*line)
+        out.print(table, f"{report['machine']}; {events:,} events.")
+    if faults := [*unfinished, *(row["name"] for row in rows if row["holds"] is False)]:
+        progress.print(f"error: these did not finish, or failed their check: {'; '.join(faults)}")
         raise typer.Exit(1)
 
 
@@ -101,10 +110,3 @@ def _machine() -> str:
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
     return f"{os.cpu_count()} cores, {processor}, Python {platform.python_version()}"
-
-
-def table(rows: list[dict[str, Any]]) -> Table:
-    result = Table(*HEADINGS, box=None)
-    for row in rows:
-        result.add_row(*cells(row), style="red" if row["holds"] is False else None)
-    return result

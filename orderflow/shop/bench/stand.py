@@ -1,7 +1,7 @@
 """The test stand: it prepares work, and starts contenders as processes of their own."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from psycopg.types.json import Jsonb
 
+from orderflow.console import progress
 from orderflow.shop.bench import specimen, workload
-from orderflow.shop.bench.results import Bound, Row
-from orderflow.shop.bench.rounds import Turns, take_turns
+from orderflow.shop.bench.results import Check, Row
 from orderflow.shop.bench.watching import Flow, watch
 from shared.broker import queues
 from shared.contracts.services import SERVICES
@@ -37,10 +37,16 @@ def side_by_side(*tasks: Callable[[], object]) -> None:
             task.result()
 
 
+def failure(error: Exception) -> str:
+    """Prints all of the error, and returns its first line for the report."""
+    progress.print(f"  failed: {type(error).__name__}: {error}")
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 class Stand(Deployment):
     """One part's processes and rows. Every size follows from `events`."""
 
-    def __init__(self, servers: Servers, logs: Path, part: str, events: int, rounds: int | None) -> None:
+    def __init__(self, servers: Servers, logs: Path, part: str, events: int, rounds: int) -> None:
         super().__init__(servers, logs)
         self.events, self.many = events, 50 * events
         self.rows: list[Row] = []
@@ -50,12 +56,19 @@ class Stand(Deployment):
         """A slow contender gets less work, so that each one's turn takes a few seconds."""
         return max(self.events // divisor, LEAST_WORK)
 
-    def row(self, name: str, unit: str, beside: Row | tuple[Row, ...] | None = None, bound: Bound | None = None) -> Row:
-        self.rows.append(Row(self._part, name, unit, beside, bound))
+    def row(self, name: str, unit: str, *beside: Row, check: Check | None = None, guarantees: str = "") -> Row:
+        self.rows.append(Row(self._part, name, unit, beside, check, guarantees))
         return self.rows[-1]
 
-    def compare(self, turns: Turns) -> None:
-        take_turns(turns, self._rounds)
+    def compare(self, turns: Mapping[Row, Callable[[], float]]) -> None:
+        """Contenders take turns, so that a change in the machine's pace hits them alike. One that fails drops out."""
+        for number in range(self._rounds):
+            # Every other round runs backwards, so that nobody always follows the same contender.
+            for row in [row for row in turns if not row.error][:: -1 if number % 2 else 1]:
+                try:
+                    row.record(turns[row]())
+                except Exception as error:
+                    row.error = failure(error)
 
     def use_specimen(self) -> None:
         """From here on, the one service that can be started is the specimen."""

@@ -7,6 +7,8 @@ from orderflow.console import progress
 from orderflow.serving import GC_THRESHOLD
 from orderflow.shop.bench import workload
 
+TEXTBOOK_GUARANTEES = "one effect, no order"
+
 
 def installed(package: str) -> bool:
     if not (found := find_spec(package)):

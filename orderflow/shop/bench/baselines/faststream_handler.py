@@ -19,13 +19,13 @@ class CloudEvent(BaseModel):
 
 
 async def main() -> None:
-    engine = await textbook.open_database(bodies.HANDLER_CONNECTIONS, textbook.INBOX, *bodies.TABLES)
-    broker, slots = RabbitBroker(os.environ["BROKER_URL"], logger=None), asyncio.Semaphore(bodies.HANDLER_CONNECTIONS)
+    engine = await textbook.open_database(bodies.AT_A_TIME, textbook.INBOX, *bodies.TABLES)
+    broker, slots = RabbitBroker(os.environ["BROKER_URL"], logger=None), asyncio.Semaphore(bodies.AT_A_TIME)
 
     @broker.subscriber(
         RabbitQueue(queue_names.FASTSTREAM, QueueType.QUORUM, durable=True),
         RabbitExchange("events", ExchangeType.TOPIC, durable=True),
-        channel=Channel(prefetch_count=4 * bodies.HANDLER_CONNECTIONS),
+        channel=Channel(prefetch_count=4 * bodies.AT_A_TIME),
         # FastStream does not know the content type of a CloudEvent.
         decoder=lambda message: CloudEvent.model_validate_json(message.body),
     )

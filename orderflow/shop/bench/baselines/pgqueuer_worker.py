@@ -16,12 +16,12 @@ BATCH = 100
 
 
 async def main() -> None:
-    engine = await textbook.open_database(bodies.JOBS_AT_A_TIME, *bodies.TABLES)
+    engine = await textbook.open_database(bodies.AT_A_TIME, *bodies.TABLES)
     queries = Queries(AsyncpgDriver(await asyncpg.connect(os.environ["DATABASE_URL"])))
     await queries.install()
     manager = QueueManager(queries)
     # Its own limit would also bound each claim at ten jobs, which is far slower.
-    slots = asyncio.Semaphore(bodies.JOBS_AT_A_TIME)
+    slots = asyncio.Semaphore(bodies.AT_A_TIME)
 
     @manager.entrypoint("write")
     async def write(job: Job) -> None:

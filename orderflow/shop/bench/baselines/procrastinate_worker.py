@@ -11,8 +11,8 @@ from orderflow.shop.bench.baselines import ready, textbook
 
 
 async def main() -> None:
-    engine = await textbook.open_database(bodies.JOBS_AT_A_TIME, *bodies.TABLES)
-    app = App(connector=PsycopgConnector(conninfo=os.environ["DATABASE_URL"], min_size=bodies.JOBS_AT_A_TIME + 1))
+    engine = await textbook.open_database(bodies.AT_A_TIME, *bodies.TABLES)
+    app = App(connector=PsycopgConnector(conninfo=os.environ["DATABASE_URL"], min_size=bodies.AT_A_TIME + 1))
 
     @app.task(name="write")
     async def write(number: int) -> None:
@@ -24,9 +24,7 @@ async def main() -> None:
         await app.schema_manager.apply_schema_async()
         ready()
         # The stand adds jobs in bulk, and a notification for each would only slow it.
-        await app.run_worker_async(
-            concurrency=bodies.JOBS_AT_A_TIME, listen_notify=False, fetch_job_polling_interval=0.5
-        )
+        await app.run_worker_async(concurrency=bodies.AT_A_TIME, listen_notify=False, fetch_job_polling_interval=0.5)
 
 
 if __name__ == "__main__":

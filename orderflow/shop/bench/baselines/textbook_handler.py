@@ -18,8 +18,8 @@ async def credit(connection: AsyncConnection, event: Any) -> None:
 
 
 async def main() -> None:
-    engine = await textbook.open_database(bodies.HANDLER_CONNECTIONS, textbook.INBOX, *bodies.TABLES)
-    _queue = await textbook.consume(queue_names.CREDITS, engine, bodies.HANDLER_CONNECTIONS, credit)
+    engine = await textbook.open_database(bodies.AT_A_TIME, textbook.INBOX, *bodies.TABLES)
+    _queue = await textbook.consume(queue_names.CREDITS, engine, bodies.AT_A_TIME, credit)
     ready()
     await asyncio.Future()
 

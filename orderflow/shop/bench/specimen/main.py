@@ -1,3 +1,4 @@
+import asyncio
 from collections.abc import Sequence
 
 from sqlmodel.ext.asyncio.session import AsyncSession
@@ -6,8 +7,11 @@ from orderflow.shop.bench import bodies
 from orderflow.shop.bench.specimen import (
     CREDITED,
     CREDITED_IN_LIST,
+    NOTED,
+    NOTED_SLOWLY,
     PACED_ENTRY,
     PER_SECOND,
+    SLOW_SECONDS,
     SPECIMEN,
     WRITE_ENTRY,
     WRITE_IN_LOOP,
@@ -29,6 +33,15 @@ class Credited(Event):
 
 class CreditedInList(Credited):
     type = CREDITED_IN_LIST
+
+
+class Noted(Event):
+    type = NOTED
+    number: int
+
+
+class NotedSlowly(Noted):
+    type = NOTED_SLOWLY
 
 
 class WriteEntry(Job):
@@ -60,7 +73,18 @@ async def credit_each(session: AsyncSession, batch: Sequence[Received[CreditedIn
         await credit(session, received.event)
 
 
-@worker.on(WriteEntry, concurrency=bodies.JOBS_AT_A_TIME)
+@inbox.on(Noted)
+async def note(session: AsyncSession, event: Noted) -> None:
+    await bodies.write_entry(session, event.number)
+
+
+@inbox.on(NotedSlowly)
+async def note_slowly(session: AsyncSession, event: NotedSlowly) -> None:
+    await asyncio.sleep(SLOW_SECONDS)
+    await note(session, event)
+
+
+@worker.on(WriteEntry, concurrency=bodies.AT_A_TIME)
 async def write_entry(session: AsyncSession, job: WriteEntry) -> None:
     await bodies.write_entry(session, job.number)
 
