@@ -115,6 +115,7 @@ def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wh
     """The first run is the wheel's, and the second this checkout's."""
     process, output, family = up(from_wheel)
     assert "is reserved" in output
+    assert "error" not in output
     pids = {child.pid for child in family}
     listening = {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"}
     assert listening - {"::1"} == {"127.0.0.1"}
