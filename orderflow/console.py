@@ -1,6 +1,5 @@
 """How commands take a service's name, talk to people, and fail."""
 
-import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,8 +65,6 @@ def local_stack() -> Iterator[None]:
         from shared.testing.processes import LaunchError
     except ImportError:
         fail('this command needs the local stack: pip install ".[local]"', code=2)
-    # It logs an error for each connection that is refused while RabbitMQ starts.
-    logging.getLogger("aiormq").setLevel(logging.CRITICAL)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

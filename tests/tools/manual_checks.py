@@ -4,13 +4,16 @@ import hmac
 import json
 import re
 from datetime import date, timedelta
+from importlib import import_module
 
 import pytest
-from mail_service.jobs import SendReports, remind
 
 from shared import jobs
 from shared.testing.waiting import until
 from tests.support import ROOT, web_server
+
+# The package exists only in that copy.
+mail_jobs = import_module("mail_service.jobs")
 
 
 @pytest.fixture
@@ -55,8 +58,8 @@ def test_webhook_needs_its_signature_and_names_the_actor(harness, provider):
 
 def test_moved_timer_runs_once_at_its_new_time(harness, provider):
     mail = harness("mail", **provider.settings)
-    commit(mail, lambda session: remind(session, "ada", timedelta(days=1)))
-    commit(mail, lambda session: remind(session, "ada", timedelta(days=3)))
+    commit(mail, lambda session: mail_jobs.remind(session, "ada", timedelta(days=1)))
+    commit(mail, lambda session: mail_jobs.remind(session, "ada", timedelta(days=3)))
     mail.advance(timedelta(days=2))
     assert provider.mails == []
     mail.advance(timedelta(days=2))
@@ -65,7 +68,7 @@ def test_moved_timer_runs_once_at_its_new_time(harness, provider):
 
 def test_reports_go_on_from_the_saved_date(harness, provider):
     async def add(session):
-        jobs.add(session, SendReports(first=date(2027, 1, 1), last=date(2027, 1, 3)))
+        jobs.add(session, mail_jobs.SendReports(first=date(2027, 1, 1), last=date(2027, 1, 3)))
 
     mail = harness("mail", **provider.settings)
     commit(mail, add)

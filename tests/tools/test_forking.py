@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from orderflow.scaffold import tidy, write_all
+from orderflow.scaffold import write_all
 from shared.testing.deployment import clean_environment
 from shared.testing.processes import Process
 from shared.testing.waiting import until
@@ -97,7 +97,6 @@ def test_manual_works_and_what_is_left_passes_without_the_example(bare_fork):
     for name in ("tutorial", "routes", "timers", "testing", "versioning", "joining"):
         bare_fork.follow(page(name))
     (bare_fork.root / "tests/test_manual.py").write_text((ROOT / "tests/tools/manual_checks.py").read_text())
-    tidy(bare_fork.root, ["tests/test_manual.py"])
     bare_fork.pytest("--setup-plan", "-m", "")
     sample = ["tests/shared/runtime/test_round_trip.py", "tests/shared/test_public_names.py"]
     core = ["--numprocesses=2", "-m", "not (slow or console)", "tests/shared"] if os.getenv("ALL_OF_SHARED") else sample
