@@ -20,7 +20,7 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 SERVICES = listed_services()
-_NAMES = ", ".join(service.name for service in SERVICES)
+_NAMES = ", ".join(service.name for service in SERVICES.ours)
 
 
 class RelayMode(StrEnum):
@@ -29,10 +29,10 @@ class RelayMode(StrEnum):
 
 
 def _service(name: str) -> Service:
-    try:
-        return SERVICES[name.strip().lower()]
-    except KeyError:
-        raise typer.BadParameter(f"choose one of: {_NAMES}") from None
+    for service in SERVICES.ours:
+        if service.name == name.strip().lower():
+            return service
+    raise typer.BadParameter(f"choose one of: {_NAMES}")
 
 
 ServiceArgument = Annotated[Service, typer.Argument(parser=_service, metavar="SERVICE", help=f"One of: {_NAMES}")]

@@ -20,12 +20,12 @@ def of(service: Service) -> dict[str, str]:
 
 
 def withheld() -> list[str]:
-    prefixes = tuple(service.env_prefix for service in SERVICES)
+    prefixes = tuple(service.env_prefix for service in SERVICES.ours)
     return [name for name, value in _given().items() if name.startswith(prefixes) and not _may_pass(name, value)]
 
 
 def _may_pass(name: str, value: str) -> bool:
-    owned = any(_OWNED_BY_THE_STACK.fullmatch(name.removeprefix(service.env_prefix)) for service in SERVICES)
+    owned = any(_OWNED_BY_THE_STACK.fullmatch(name.removeprefix(service.env_prefix)) for service in SERVICES.ours)
     return not owned and not _SERVER_URL.search(value)
 
 

@@ -51,7 +51,7 @@ def run(folder: Path, once: bool, first_port: int | None, relay_mode: str | None
 
 def _choose_ports(first: int | None) -> dict[str, int]:
     ports = {}
-    for offset, service in enumerate(SERVICES):
+    for offset, service in enumerate(SERVICES.ours):
         port = service.port if first is None else first + offset if first else free_port()
         if not port_is_free(port):
             raise LaunchError(
@@ -93,7 +93,7 @@ def _write_settings(deployment: Deployment, folder: Path) -> Path:
     # Not named .env: the folder may be one in which the user keeps a .env of their own.
     path = folder / "settings.env"
     path.touch(mode=0o600)
-    variables = {name: value for service in SERVICES for name, value in deployment.variables(service.name).items()}
+    variables = {name: value for service in SERVICES.ours for name, value in deployment.variables(service.name).items()}
     path.write_text("".join(f"export {name}={value}\n" for name, value in variables.items()))
     return path
 

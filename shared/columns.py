@@ -3,10 +3,15 @@
 from typing import Any
 
 from sqlalchemy import Computed, DateTime, Text, text
-from sqlmodel import Column, Field
+from sqlalchemy.orm import registry
+from sqlmodel import Column, Field, SQLModel
 
 # Compared byte by byte: faster than a language's rules, and sorted as Python sorts.
 BYTEWISE_TEXT = Text(collation="C")
+
+
+class MachineryTable(SQLModel, registry=registry()):
+    """The base of the tables of `shared`. They stay out of `SQLModel.metadata`, which is the application's."""
 
 
 def column(kind: Any, *, default_sql: str | None = None, nullable: bool = False, **field: Any) -> Any:

@@ -4,13 +4,14 @@ import os
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from .events import Event
 
 EXCHANGE = "events"
-PROJECT_SERVICES = "shared.contracts.services:SERVICES"
+PROJECT_SERVICES = f"{__package__}.contracts.services:SERVICES"
 SERVICES_VARIABLE = "ORDERFLOW_SERVICES"
 
 
@@ -94,11 +95,20 @@ class Topology:
     def __getitem__(self, name: str) -> Service:
         return self._by_name[name]
 
+    @property
+    def ours(self) -> list[Service]:
+        """Those that this project runs. The others are written elsewhere, and the commands pass over them."""
+        return [service for service in self if service.package]
+
     def subscribers(self, event_type: str) -> list[Service]:
         return [service for service in self if service.receives(event_type)]
 
 
 def listed_services(name: str | None = None) -> Topology:
     """For the commands and the test tooling: the Topology at `module:attribute`, by default the project's own."""
-    found: Topology = pkgutil.resolve_name(name or os.getenv(SERVICES_VARIABLE) or PROJECT_SERVICES)
+    name = name or os.getenv(SERVICES_VARIABLE)
+    # The library comes with no list.
+    if not name and not find_spec(f"{__package__}.contracts"):
+        return Topology()
+    found: Topology = pkgutil.resolve_name(name or PROJECT_SERVICES)
     return found

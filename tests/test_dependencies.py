@@ -45,5 +45,7 @@ def test_what_runs_in_production_imports_only_its_dependencies():
 
 def test_tools_and_tests_import_only_what_is_declared():
     extras = [each for extra in PROJECT["optional-dependencies"].values() for each in extra]
-    paths = [path for package in OURS for path in ROOT.glob(f"{package}/**/*.py")]
+    paths = {path for package in OURS for path in ROOT.glob(f"{package}/**/*.py")}
+    # It runs in an environment of its own.
+    paths -= set(ROOT.glob("tests/shared/library/application/**/*.py"))
     assert undeclared(paths, PROJECT["dependencies"] + extras) == set()

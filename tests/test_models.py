@@ -9,9 +9,12 @@ from tests.support import ROOT, run
 COMPARE = """
 import sys
 from orderflow.revision import models_of, plan
+from shared.columns import MachineryTable
 from shared.migrations import schema
 
 models = models_of(sys.argv[1])
+for table in MachineryTable.metadata.tables.values():
+    table.to_metadata(models)
 with schema.connect(sys.argv[2]) as connection:
     # A difference of the test's own, to show that one is seen.
     connection.exec_driver_sql("ALTER TABLE outbox_messages ALTER attempts SET DEFAULT 7")
@@ -19,7 +22,7 @@ with schema.connect(sys.argv[2]) as connection:
 """
 
 
-@pytest.mark.parametrize("service", list(SERVICES), ids=lambda service: service.name)
+@pytest.mark.parametrize("service", SERVICES.ours, ids=lambda service: service.name)
 def test_models_and_migrations_agree(database_server, service):
     """If this fails, `orderflow revision` writes the migration that is missing."""
     database_server.reset_database(service)

@@ -32,7 +32,7 @@ def run(*, record: bool, strict: bool) -> int:
     """Returns the exit code. Nothing is recorded unless every change is compatible."""
     updates: dict[Path, Record] = {}
     count, is_broken = 0, False
-    for service in SERVICES:
+    for service in SERVICES.ours:
         path, current = _load(service)
         recorded = _read(path)
         count += len(current)

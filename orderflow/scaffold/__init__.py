@@ -80,7 +80,7 @@ def _describe(typed_name: str, typed_topics: list[str]) -> Service:
     topics = tuple(dict.fromkeys(" ".join(typed_topics).lower().replace(",", " ").split()))
     for topic in topics:
         _check_topic(topic)
-    port = max((service.port + 1 for service in SERVICES), default=FIRST_PORT)
+    port = max((service.port + 1 for service in SERVICES.ours), default=FIRST_PORT)
     return Service(name, f"{name}_service", port, subscribes_to=topics, starts="now")
 
 

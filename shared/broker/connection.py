@@ -9,6 +9,7 @@ from typing import Any
 
 import aio_pika
 from aio_pika.abc import AbstractIncomingMessage
+from aio_pika.exceptions import ChannelClosed
 from yarl import URL
 
 from ..telemetry.errors import describe
@@ -71,6 +72,16 @@ class BrokerConnection:
         with self.deadline():
             await self.channel.set_qos(prefetch_count=prefetch)
             await (await self.channel.get_queue(queue, ensure=False)).consume(deliver)
+
+    async def try_to_bind(self, queue: str, exchange: str, routing_key: str) -> str | None:
+        """Returns the broker's refusal, if any. That closes the channel, so each try has its own."""
+        with self.deadline():
+            try:
+                async with self._client.channel(publisher_confirms=False) as channel:
+                    await (await channel.get_queue(queue, ensure=False)).bind(exchange, routing_key)
+            except ChannelClosed as refusal:
+                return describe(refusal)
+        return None
 
     async def is_blocked(self) -> bool:
         """Whether a memory or disk alarm stops publishers. If so, the connection is of no further use."""

@@ -10,10 +10,11 @@ from typing import cast
 from aio_pika import IncomingMessage
 from aio_pika.exceptions import DeliveryError
 
+from ..events import arriving
 from ..ids import new_id
 from ..refusals import Unavailable
 from ..topology import Service
-from . import queues
+from . import queues, underlay
 from .connection import BrokerConnection, BrokerError
 from .publishing import PersistentMessage, event_message
 
@@ -35,8 +36,17 @@ async def take(broker: BrokerConnection, service: Service, limit: int | None = N
             letter = cast(IncomingMessage | None, await queue.get(fail=False, timeout=None))
         if letter is None:
             return
+        letter.headers.setdefault(arriving.AS_SENT, [*_first_route(letter), letter.message_id or ""])
         letter.message_id = letter.message_id or str(new_id())
         yield letter
+
+
+def _first_route(letter: IncomingMessage) -> tuple[str, str]:
+    """The exchange and routing key by which it reached the service's queue."""
+    match letter.headers:
+        case {"x-death": [{"exchange": str(exchange), "routing-keys": [str(routing_key), *_]}, *_]}:
+            return exchange, routing_key
+    return "", ""
 
 
 async def rotate(
@@ -86,8 +96,10 @@ async def requeue(broker: BrokerConnection, service: Service) -> int:
 
 
 async def _send_back(broker: BrokerConnection, service: Service, letter: IncomingMessage) -> None:
-    """Sends it straight to the service's queue, so that no other subscriber gets it twice, with fresh properties."""
-    if not await _move(broker, letter, service.queue, event_message(letter.body, letter.message_id)):
+    """Sends it straight to the service's queue, so that no other subscriber gets it twice."""
+    copy = event_message(letter.body, letter.message_id) if underlay.is_undecodable(letter) else _copy(letter)
+    copy.headers.pop(_SHOWN, None)
+    if not await _move(broker, letter, service.queue, copy):
         raise BrokerError(f"{service.queue} refused a dead letter")
 
 
@@ -102,7 +114,7 @@ async def _move(broker: BrokerConnection, letter: IncomingMessage, queue: str, c
 
 
 def _copy(letter: IncomingMessage) -> PersistentMessage:
-    """Keeps the properties that help to find the publisher, and none that the broker would act on."""
+    """Keeps the properties that say what it is and who sent it, and none that the broker would act on."""
     copy = PersistentMessage(
         letter.body,
         headers={name: value for name, value in letter.headers.items() if name not in _DROPPED_HEADERS},

@@ -12,11 +12,14 @@ from pamqp.commands import Basic
 from ..events.envelope import CONTENT_TYPE
 from .connection import BrokerConnection, BrokerError
 
+NO_QUEUE = "no queue took it"
+
 
 class Outgoing(NamedTuple):
     message_id: str
     routing_key: str
     body: bytes
+    # Whether some queue must take it. The broker is asked to return it either way, so that the log can say so.
     mandatory: bool
     # If any are named, the message goes straight to these queues and passes no exchange.
     queues: Sequence[str] = ()
@@ -49,10 +52,10 @@ async def publish(broker: BrokerConnection, exchange: str, messages: Sequence[Ou
         if outgoing.queues[1:]:
             message.headers["BCC"] = list(outgoing.queues[1:])
         try:
-            await broker.channel.publish_pipelined(message, *route, mandatory=outgoing.mandatory)
+            await broker.channel.publish_pipelined(message, *route, mandatory=True)
             del unconfirmed[outgoing.message_id]
         except PublishError:
-            unconfirmed[outgoing.message_id] = "no queue took it"
+            unconfirmed[outgoing.message_id] = NO_QUEUE
         except DeliveryError:
             unconfirmed[outgoing.message_id] = "the broker refused it (nack)"
 

@@ -1,10 +1,17 @@
 """The one definition of a subscriber's queues, declared by its consumer and by every producer."""
 
+import asyncio
+from contextlib import suppress
+
 from aio_pika import ExchangeType
 from pamqp.common import FieldTable
 
+from ..telemetry.logs import log
 from ..topology import EXCHANGE, Service
-from .connection import BrokerConnection
+from .connection import BrokerConnection, BrokerError
+
+# How often a consumer binds its queue to other programs' exchanges, which may appear late or be made anew.
+BIND_SECONDS = 5
 
 # No delivery limit: crashes and outages redeliver good messages, and must never use them up.
 # The consumer itself rejects whatever it cannot store.
@@ -37,6 +44,26 @@ async def declare(broker: BrokerConnection, subscriber: Service) -> None:
     for topic in subscriber.subscribes_to:
         with broker.deadline():
             await queue.bind(EXCHANGE, f"{topic}.#")
+
+
+async def subscribe(broker: BrokerConnection, service: Service) -> None:
+    """Declares a consumer's own queue, and keeps its `bindings` for as long as the connection lasts."""
+
+    async def bind(faults: list[str]) -> list[str]:
+        """A binding that is refused holds up nothing else, and is logged once."""
+        found = [fault for pair in service.bindings if (fault := await broker.try_to_bind(service.queue, *pair))]
+        log.warning("not bound, will keep trying", for_each=({"error": each} for each in found if each not in faults))
+        return found
+
+    async def keep_binding(faults: list[str]) -> None:
+        with suppress(BrokerError):
+            while not (await asyncio.wait([broker.lost], timeout=BIND_SECONDS))[0]:
+                faults = await bind(faults)
+
+    await declare_exchange(broker)
+    await declare(broker, service)
+    if service.bindings:
+        broker.lost.add_done_callback(asyncio.create_task(keep_binding(await bind([]))).cancel)
 
 
 async def bind_again(broker: BrokerConnection, subscriber: Service) -> None:

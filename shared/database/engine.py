@@ -9,7 +9,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import TransactionStatus
 from pydantic_core import from_json, to_json
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, event, orm
 from sqlalchemy.engine import AdaptedConnection, ExceptionContext
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import SessionTransaction
@@ -75,8 +75,14 @@ class ServiceSession(LimitedSession):
     """The session of every route, handler and job, and so the class for a service's own hooks."""
 
 
+def connections_in_use(session: orm.Session) -> list[Connection]:
+    """Those that a LimitedSession's transaction has taken. `session.connection()` would take one if it has none."""
+    return [connection for connection in session.info.get(Connection, ()) if not connection.closed]
+
+
 @event.listens_for(LimitedSession, "after_begin")
-def _limit_transaction(_: Session, transaction: SessionTransaction, connection: Connection) -> None:
+def _limit_transaction(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
+    session.info[Connection] = {*connections_in_use(session), connection}
     if transaction.parent is None and (settings := connection.info[ConnectionState].transaction_settings):
         connection.exec_driver_sql(_set("LOCAL", settings))
 
@@ -84,8 +90,7 @@ def _limit_transaction(_: Session, transaction: SessionTransaction, connection: 
 @event.listens_for(LimitedSession, "before_commit")
 def _refuse_to_commit_after_an_error(session: Session) -> None:
     """If the code has swallowed a database error, PostgreSQL would answer the COMMIT by rolling back in silence."""
-    transaction = session.get_transaction()
-    for connection in transaction.connections if transaction else ():
+    for connection in connections_in_use(session):
         if driver_of(connection).info.transaction_status == TransactionStatus.INERROR:
             # Any statement now raises the server's own explanation.
             connection.exec_driver_sql("SELECT")

@@ -1,4 +1,4 @@
-"""Rows that belong to a session's transaction: events and jobs. It works on any SQLAlchemy session.
+"""Rows that belong to a session's transaction: events, jobs and inbox messages. It works on any SQLAlchemy session.
 
 An async caller cannot write from a plain function, so its rows wait here until the commit, and then take one
 statement. They follow each savepoint and rollback as the session's own objects do.
@@ -23,7 +23,7 @@ _HAS_COMMITTED = "staging.has_committed"
 
 
 class CannotStore(ValueError):
-    """`outbox.add` or `jobs.add` was given something that could not be handled as it was meant."""
+    """`outbox.add`, `jobs.add` or `inbox.add` was given something that could not be handled as it was meant."""
 
 
 class Kind(NamedTuple):

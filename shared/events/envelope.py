@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from hashlib import blake2b
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AwareDatetime,
@@ -28,6 +29,15 @@ MAX_EVENT_BYTES = 1024 * 1024
 # Batches are bounded in bytes as well as in events. Parsing, quoting and sending one takes about twenty times
 # its size in memory.
 MAX_BATCH_BYTES = 2 * MAX_EVENT_BYTES
+
+
+def row_id_of(source: str, event_id: str) -> str:
+    return blake2b(f"{source}\n{event_id}".encode(), digest_size=16).hexdigest()
+
+
+def solitary_lane(row_id: str) -> str:
+    """For an event with no sequence, whose position then remembers it for good. No subject has a line break."""
+    return f"\n{row_id}"
 
 
 def log_fields(
@@ -84,18 +94,15 @@ class Envelope(BaseModel):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        envelope = cls.model_validate_json(text)
-        if envelope.data_base64 and envelope.data is None:
+        return cls.model_validate_json(text).with_exact_data(text)
+
+    def with_exact_data(self, text: str) -> Self:
+        """Decodes `data_base64`, and restores any number that was rounded when `text` was parsed."""
+        if self.data_base64 and self.data is None:
             try:
-                envelope.data = with_exact_numbers(from_json(envelope.data_base64), envelope.data_base64, None)
+                self.data = with_exact_numbers(from_json(self.data_base64), self.data_base64, None)
             except ValueError:
-                envelope.data = envelope.data_base64
-        elif (exact := with_exact_numbers(envelope.data, text, "data")) is not envelope.data:
-            envelope.data = exact
-        return envelope
-
-
-class ArrivingEnvelope(Envelope):
-    """Checked on arrival only, so that whatever is stored can always be read."""
-
-    specversion: Literal["1.0"] = "1.0"
+                self.data = self.data_base64
+        elif (exact := with_exact_numbers(self.data, text, "data")) is not self.data:
+            self.data = exact
+        return self

@@ -9,6 +9,7 @@ from aio_pika.abc import AbstractIncomingMessage
 
 from ..broker import queues, underlay
 from ..broker.connection import BrokerConnection, connect
+from ..events import arriving
 from ..events.envelope import MAX_BATCH_BYTES
 from ..settings import RelaySettings
 from ..telemetry import metrics
@@ -81,8 +82,7 @@ class Consumer:
         """Works until either server fails. Whatever is not acknowledged by then goes back to the queue."""
         async with connect(self._settings.broker_urls, f"{self._service.name} consumer") as broker:
             deliveries = _Deliveries(broker)
-            await queues.declare_exchange(broker)
-            await queues.declare(broker, self._service)
+            await queues.subscribe(broker, self._service)
             await self._dispatcher.begin_subscription()
             self.subscribed.set()
             await broker.consume(self._service.queue, PREFETCH, deliveries.receive)
@@ -144,4 +144,4 @@ def read(delivery: AbstractIncomingMessage) -> Message:
     """Raises ValueError for what cannot be stored."""
     if underlay.is_undecodable(delivery):
         raise ValueError("its AMQP properties or routing key cannot be decoded")
-    return Message.parse(delivery.body)
+    return Message.arrived(*arriving.read(delivery))

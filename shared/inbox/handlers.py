@@ -4,10 +4,13 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
+from uuid import UUID
 
 from opentelemetry import trace
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from .. import intake
+from ..database.staging import AnySession
 from ..events import Event
 from ..events.envelope import Envelope
 from ..origin import Origin
@@ -88,6 +91,10 @@ class Inbox:
     def on_batch(self, *contracts: type[Event]) -> Callable[[BatchHandler[E]], BatchHandler[E]]:
         """The handler gets the runnable events of these types as one list, each aggregate in order."""
         return lambda handler: self._register(handler, contracts, takes_batch=True)
+
+    def add(self, session: AnySession, event: Event, *, source: str, id: str | int | UUID) -> None:
+        """Stores the event with the session's transaction, as if it had been delivered. A repeat does nothing."""
+        intake.add(session, event, source, id)
 
     def on_applied(self, listener: Listener) -> Listener:
         """The listener is told the subjects of the events that this process has just committed. It must not block."""

@@ -1,24 +1,15 @@
 """An inbox row and a position as they are worked on in memory."""
 
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import NamedTuple, Self
 
-from ..events.envelope import MAX_EVENT_BYTES, ArrivingEnvelope, Envelope
+from ..events import arriving
+from ..events.envelope import Envelope, row_id_of, solitary_lane
 from .models import InboxState
 
 FINGERPRINT_LENGTH = 8
 # A subject that is used again starts again at 1, so its first events are the ones to remember.
 FINGERPRINTED_EVENTS = 32
-
-
-def row_id_of(source: str, event_id: str) -> str:
-    return blake2b(f"{source}\n{event_id}".encode(), digest_size=16).hexdigest()
-
-
-def solitary_lane(row_id: str) -> str:
-    """For an event with no sequence, whose position then remembers it for good. No subject has a line break."""
-    return f"\n{row_id}"
 
 
 class Lane(NamedTuple):
@@ -50,10 +41,10 @@ class Message:
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
         """Raises ValueError for what cannot be stored."""
-        if len(body) > MAX_EVENT_BYTES:
-            raise ValueError(f"the message is too large: {len(body)} bytes, and the limit is {MAX_EVENT_BYTES}")
-        text = body.decode().removeprefix("\ufeff")
-        envelope = ArrivingEnvelope.parse(text)
+        return cls.arrived(*arriving.structured(body))
+
+    @classmethod
+    def arrived(cls, envelope: Envelope, text: str) -> Self:
         return cls.of(row_id_of(envelope.source, envelope.id), envelope, text)
 
     @classmethod

@@ -3,15 +3,14 @@ from typing import Literal
 from uuid import UUID
 
 from sqlalchemy import BigInteger, Index, Integer, Text, Uuid, text
-from sqlmodel import SQLModel
 
-from ..columns import BYTEWISE_TEXT, column, moment
+from ..columns import BYTEWISE_TEXT, MachineryTable, column, moment
 
 InboxState = Literal["processed", "ignored", "waiting", "retrying", "failed", "discarded"]
 UNFINISHED: tuple[InboxState, ...] = ("waiting", "retrying", "failed")
 
 
-class InboxPosition(SQLModel, table=True):
+class InboxPosition(MachineryTable, table=True):
     """How far one aggregate has got. It outlives the inbox rows, so a late duplicate is still known."""
 
     __tablename__ = "inbox_positions"
@@ -25,7 +24,7 @@ class InboxPosition(SQLModel, table=True):
     fingerprints: str = column(Text, default_sql="''")
 
 
-class InboxStart(SQLModel, table=True):
+class InboxStart(MachineryTable, table=True):
     """When a service that starts "now" first bound its queue to a topic."""
 
     __tablename__ = "inbox_starts"
@@ -34,7 +33,7 @@ class InboxStart(SQLModel, table=True):
     started_at: datetime = moment()
 
 
-class InboxMessage(SQLModel, table=True):
+class InboxMessage(MachineryTable, table=True):
     __tablename__ = "inbox_messages"
     __table_args__ = (
         Index("inbox_by_subject", "subject", "sequence"),

@@ -4,14 +4,13 @@ from uuid import UUID
 
 from sqlalchemy import Index, Integer, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import JSONB
-from sqlmodel import SQLModel
 
-from ..columns import BYTEWISE_TEXT, column, moment
+from ..columns import BYTEWISE_TEXT, MachineryTable, column, moment
 
 JobState = Literal["scheduled", "running", "retrying", "done", "failed", "cancelled", "discarded"]
 
 
-class StoredJob(SQLModel, table=True):
+class StoredJob(MachineryTable, table=True):
     __tablename__ = "worker_jobs"
     __table_args__ = (
         Index(
@@ -72,7 +71,7 @@ class StoredJob(SQLModel, table=True):
     discarded_by: str | None = column(Text, nullable=True)
 
 
-class JobLimit(SQLModel, table=True):
+class JobLimit(MachineryTable, table=True):
     """Where the limits of one type of job stand, for one value of its `per` field. See limits.py."""
 
     __tablename__ = "worker_limits"

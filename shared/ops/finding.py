@@ -4,7 +4,7 @@ import re
 from uuid import UUID
 
 from ..database import Database
-from ..inbox.messages import row_id_of
+from ..events.envelope import row_id_of
 from ..topology import Service
 from .schemas import Found
 

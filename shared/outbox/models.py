@@ -4,9 +4,8 @@ from uuid import UUID
 
 from sqlalchemy import BigInteger, CheckConstraint, Index, Integer, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
-from sqlmodel import SQLModel
 
-from ..columns import BYTEWISE_TEXT, column, generated, moment
+from ..columns import BYTEWISE_TEXT, MachineryTable, column, generated, moment
 
 OutboxState = Literal["pending", "published", "failed", "discarded"]
 
@@ -16,7 +15,7 @@ def lane_of(event_id: object, subject: str, sequence: object) -> str:
     return f"#{event_id}" if sequence is None else subject
 
 
-class OutboxMessage(SQLModel, table=True):
+class OutboxMessage(MachineryTable, table=True):
     __tablename__ = "outbox_messages"
     __table_args__ = (
         CheckConstraint("sequence > 0", name="outbox_sequence_starts_at_one"),
@@ -73,7 +72,7 @@ class OutboxMessage(SQLModel, table=True):
     payload_bytes: int = generated(Integer, "octet_length(payload::text)")
 
 
-class OutboxPosition(SQLModel, table=True):
+class OutboxPosition(MachineryTable, table=True):
     """An aggregate's last event on one topic among those that retention has removed."""
 
     __tablename__ = "outbox_positions"

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from ..broker import queues
 from ..broker.connection import BrokerConnection, BrokerError, connect
-from ..broker.publishing import Outgoing, publish
+from ..broker.publishing import NO_QUEUE, Outgoing, publish
 from ..database import Database
 from ..events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
 from ..ids import new_id
@@ -114,9 +114,13 @@ class Relay:
             if not rows:
                 return
             errors = await self._publish(broker, rows, messages)
+            # An event that no listed subscriber waits for is done with, even if no queue has taken it.
+            optional = (each.message_id for each in messages if not each.mandatory)
+            untaken = {event_id for event_id in optional if errors.get(event_id) == NO_QUEUE}
+            errors = {event_id: error for event_id, error in errors.items() if event_id not in untaken}
             if confirmed := [row for row in rows if row.id not in errors]:
                 self.backlog.hint(await claims.mark_published(self._database, confirmed))
-                _report_published(confirmed, time.monotonic() - claimed_at)
+                _report_published(confirmed, untaken, time.monotonic() - claimed_at)
             if errors:
                 metrics.PUBLISH_FAILURES.inc(len(errors))
                 await claims.give_back(self._database, token, errors, refused=not broker.lost.done())
@@ -165,15 +169,14 @@ class Relay:
                 self._declared.add(subscriber)
 
 
-def _report_published(rows: list[Claimed], seconds_since_claim: float) -> None:
+def _report_published(rows: list[Claimed], untaken: set[str], seconds_since_claim: float) -> None:
     metrics.PUBLISHED.inc(len(rows))
     for row in rows:
         if not row.replays:
             metrics.PUBLISH_DELAY.observe(max(0, row.age_seconds) + seconds_since_claim)
-    log.info(
-        "event published",
-        for_each=(
-            log_fields(row.id, row.type, row.subject, row.traceparent, Origin.from_stored(row.origin).fields())
-            for row in rows
-        ),
-    )
+    log.info("event published", for_each=(_fields(row) for row in rows if row.id not in untaken))
+    log.warning("nobody took the event", for_each=(_fields(row) for row in rows if row.id in untaken))
+
+
+def _fields(row: Claimed) -> dict[str, object]:
+    return log_fields(row.id, row.type, row.subject, row.traceparent, Origin.from_stored(row.origin).fields())

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import SessionTransaction
 
 from ..database import staging
-from ..database.engine import ServiceSession
+from ..database.engine import ServiceSession, connections_in_use
 from ..database.sql import connection_of
 from .guard import Guard
 
@@ -97,7 +97,7 @@ class CallSession(ServiceSession):
         staging.send(self)
         if self._savepoint:
             # Released on the connection, because the session would fire its `after_commit` hooks for it.
-            for connection in self._savepoint.connections:
+            for connection in connections_in_use(self):
                 if savepoint := connection.get_nested_transaction():
                     savepoint.commit()
             self._savepoint.close()

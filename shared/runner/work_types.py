@@ -12,10 +12,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, PydanticInvalidForJsonSchema
 from sqlalchemy import Text
-from sqlmodel import SQLModel
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from ..columns import BYTEWISE_TEXT, column, moment
+from ..columns import BYTEWISE_TEXT, MachineryTable, column, moment
 from ..database import Database, as_json, execute
 from ..refusals import NotFound
 from .waiting import wait_for
@@ -75,7 +74,7 @@ WHERE kind = %(kind)s AND type = %(type)s
 """
 
 
-class StoredWorkType(SQLModel, table=True):
+class StoredWorkType(MachineryTable, table=True):
     """A type of event or job that some replica handles, or once did."""
 
     __tablename__ = "work_types"

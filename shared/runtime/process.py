@@ -27,7 +27,7 @@ from ..topology import Service
 from . import retention, shutdown
 from .supervisor import supervise
 
-# How long a service that starts "now" puts off answering, so as to bind its queue first.
+# How long a service that starts "now", or has bindings, puts off answering, so as to bind its queue first.
 SUBSCRIBE_WAIT_SECONDS = 10
 # The same for any service, so as to tell the other replicas which types it handles.
 REPORT_WAIT_SECONDS = 2
@@ -173,7 +173,7 @@ class Runtime:
             ]
             try:
                 await self._report_types()
-                if self._consumer and self.service.starts == "now":
+                if self._consumer and (self.service.starts == "now" or self.service.bindings):
                     # So that, unless a server is away, whatever happens once the service answers is after its start.
                     await wait_for(self._consumer.subscribed, SUBSCRIBE_WAIT_SECONDS)
                 log.info("started", tasks=list(self._loops), relay_mode=self.settings.relay_mode)

@@ -14,7 +14,6 @@ from ..runtime import Runtime
 from ..settings import TokenSettings
 from ..web.auth import Authenticator, issue_token
 from ..web.visit import Capacity
-from .deployment import TOKEN_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class InProcess(httpx.BaseTransport):
         }
 
     def client(self, subject: str, scope: str) -> httpx.Client:
-        headers = {"Authorization": f"Bearer {issue_token(self._tokens, subject, scope, TOKEN_SECONDS)}"}
+        headers = {"Authorization": f"Bearer {issue_token(self._tokens, subject, scope, seconds=3600)}"}
         return httpx.Client(transport=self, base_url="http://testserver", headers=headers, trust_env=False)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:

@@ -1,7 +1,7 @@
 """One service's routes, handlers and jobs on its real database, with no process and no broker in between."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import timedelta
@@ -25,7 +25,7 @@ from ..runtime.wiring import Wiring
 from ..settings import Settings
 from ..topology import Service, listed_services
 from .client import InProcess
-from .postgres import query
+from .querying import query
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ async def _run_what_is_due(executor: Executor[Any]) -> None:
 class Harness:
     """Runs the service's own routes, handlers, jobs and lifespan, with its own settings class and these `settings`.
 
-    Given an `inbox` or a `worker`, it runs those alone, inside `around`.
+    Given an `inbox` or a `worker`, it runs those alone, inside `around`. `resources` are as for `Runtime.running`.
     Handlers run one at a time, in order of delivery.
     """
 
@@ -91,6 +91,7 @@ class Harness:
         url: str,
         worker: Worker | None = None,
         around: Around | None = None,
+        resources: Iterable[object] = (),
         **settings: Any,
     ) -> None:
         if inbox or worker:
@@ -100,22 +101,24 @@ class Harness:
             wiring = app.state.wiring
         # Nothing comes from the environment, where it could name a real server.
         loaded = wiring.settings.of(**{"database_url": url, "broker_url": None, **settings})
-        self._service, self._url, self._ahead = service, url, 0.0
+        self._service, self._url, self._ahead = service, loaded.database_url.get_secret_value(), 0.0
         self._job_types = list(wiring.worker.types)
         self._runner, self._cleanup = asyncio.Runner(), AsyncExitStack()
-        self._runner.run(self._open(app, wiring, loaded))
+        self._runner.run(self._open(app, wiring, loaded, resources))
 
-    async def _open(self, app: FastAPI, wiring: Wiring, settings: Settings) -> None:
+    async def _open(self, app: FastAPI, wiring: Wiring, settings: Settings, resources: Iterable[object]) -> None:
         """No loop is started, so only the test runs handlers and jobs."""
         runtime, state = await self._cleanup.enter_async_context(wiring.opened(app, self._service, settings))
         runtime.settings.consumer_enabled = runtime.settings.worker_enabled = True
-        await self._cleanup.enter_async_context(runtime.assembled(one_handler=True))
+        await self._cleanup.enter_async_context(runtime.assembled(resources, one_handler=True))
         self.database, self._handlers, self._jobs = runtime.database, runtime.handlers, runtime.jobs
         for executor in (self._handlers, self._jobs):
             await executor.types.report()
         self._routes = InProcess(app, state, runtime, self._runner)
 
     def close(self) -> None:
+        if self._ahead:
+            self.sql(_SET_CLOCK.format(ahead=0))
         self._runner.run(self._cleanup.aclose())
         self._runner.close()
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psycopg
 from psycopg import sql
@@ -13,6 +12,7 @@ from psycopg import sql
 from .binaries import program
 from .ports import LOOPBACK, free_port
 from .processes import Process, make_unprivileged_folder, run, unprivileged
+from .querying import query as query
 
 _SETTINGS = {
     "listen_addresses": LOOPBACK,
@@ -28,12 +28,6 @@ _UUIDV7 = """
 CREATE FUNCTION pg_catalog.uuidv7() RETURNS uuid LANGUAGE sql RETURN (
     lpad(to_hex((extract(epoch FROM clock_timestamp()) * 1e6)::bigint), 14, '0') || left(md5(random()::text), 18))::uuid
 """
-
-
-def query(url: str, statement: str | sql.Composed, *parameters: object) -> list[tuple[Any, ...]]:
-    with psycopg.connect(url, autocommit=True, connect_timeout=5) as connection:
-        cursor = connection.execute(statement, parameters or None)
-        return cursor.fetchall() if cursor.description is not None else []
 
 
 class Postgres:

@@ -62,7 +62,7 @@ class Servers:
         """Empty databases and no queues."""
         self.start()
         services = listed_services()
-        for service in services:
+        for service in services.ours:
             self.reset_database(service)
         self.broker.delete_queues(*(name for each in services for name in (each.queue, each.dead_letter_queue)))
 

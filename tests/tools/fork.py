@@ -15,7 +15,7 @@ from shared.contracts.services import SERVICES
 from tests.support import ROOT, copy_repository, orderflow, run
 
 BIN = Path(sys.executable).parent
-NAMES = {service.name for service in SERVICES}
+NAMES = {service.name for service in SERVICES.ours}
 only_in_the_original = pytest.mark.skipif({"orders", "warehouse"} != NAMES, reason="this fork has its own services")
 
 

@@ -7,7 +7,7 @@ from tests.support import ROOT, run
 from tests.tools.deploy_files import compose_services, copy_deploy_files, tool
 
 KUBERNETES_VERSION = "1.37"
-NAMES = {service.name for service in SERVICES}
+NAMES = {service.name for service in SERVICES.ours}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import psycopg
 
-from shared.inbox.messages import row_id_of, solitary_lane
+from shared.events.envelope import row_id_of, solitary_lane
 from shared.topology import Service
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
