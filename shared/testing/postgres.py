@@ -88,22 +88,31 @@ class Postgres:
         backup = [self._program("pg_basebackup"), *source, "--checkpoint=fast", "--write-recovery-conf", "-D"]
         run(unprivileged([*backup, self.data]), self._env)
 
-    def ensure_database(self, name: str, owner: str, template: str = "template0") -> None:
+    def ensure_database(self, name: str, owner: str) -> None:
         """The owner is an ordinary role, apart from the right to replicate that CDC needs."""
         role, database = sql.Identifier(owner), sql.Identifier(name)
         if not query(self.url(), "SELECT 1 FROM pg_roles WHERE rolname = %s", owner):
             self._with_password(sql.SQL("CREATE ROLE {} LOGIN REPLICATION").format(role))
         if not query(self.url(), "SELECT 1 FROM pg_database WHERE datname = %s", name):
-            create = sql.SQL("CREATE DATABASE {} OWNER {} TEMPLATE {}")
-            query(self.url(), create.format(database, role, sql.Identifier(template)))
-            if template == "template0" and query(self.url(name), "SELECT 1 WHERE to_regprocedure('uuidv7()') IS NULL"):
+            query(self.url(), sql.SQL("CREATE DATABASE {} OWNER {} TEMPLATE template0").format(database, role))
+            if query(self.url(name), "SELECT 1 WHERE to_regprocedure('uuidv7()') IS NULL"):
                 query(self.url(name), _UUIDV7)
 
     def drop_database(self, name: str) -> None:
-        # FORCE does not end a replication connection, whose slot would stop the drop.
-        query(
-            self.url(),
-            "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE database = %s",
-            name,
-        )
-        query(self.url(), sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            _drop(connection, name)
+
+    def copy_database(self, source: str, target: str, owner: str) -> None:
+        """Replaces the target. Nearly every test does this, so it takes one connection and the cheaper strategy."""
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            _drop(connection, target)
+            strategy = " STRATEGY FILE_COPY" if connection.info.server_version >= 150_000 else ""
+            create = sql.SQL("CREATE DATABASE {} OWNER {} TEMPLATE {}" + strategy)
+            connection.execute(create.format(*map(sql.Identifier, (target, owner, source))))
+
+
+def _drop(connection: psycopg.Connection[Any], name: str) -> None:
+    # FORCE does not end a replication connection, whose slot would stop the drop.
+    end_streams = "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE database = %s"
+    connection.execute(end_streams, [name])
+    connection.execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))

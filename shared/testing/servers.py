@@ -55,8 +55,7 @@ class Servers:
             self.postgres.drop_database(template)
             self.migrate(service, template)
             self._templates[service.name] = history
-        self.postgres.drop_database(service.name)
-        self.postgres.ensure_database(service.name, owner=service.name, template=template)
+        self.postgres.copy_database(template, service.name, owner=service.name)
 
     def reset(self) -> None:
         """Empty databases and no queues."""

@@ -35,8 +35,7 @@ def broker_data_loss(scene: Scene) -> None:
 def _copy_database(scene: Scene, replica: Replica, source: str, target: str) -> None:
     replica.stop()
     postgres = scene.servers.postgres
-    postgres.drop_database(target)
-    postgres.ensure_database(target, owner=replica.service.name, template=source)
+    postgres.copy_database(source, target, owner=replica.service.name)
     replica.start()
 
 
