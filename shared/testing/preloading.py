@@ -1,7 +1,7 @@
 """Starts `python -m MODULE` in a fraction of the time, for tests, which start hundreds of processes.
 
 Run as a script, it imports the libraries once and then forks for each request. The child is a process like any other,
-with its own environment, folder and signals. It imports the project's code afresh, except that a replica of this very
+with its own environment, folder and signals. It imports the project's code afresh, except that a process of this very
 checkout finds `shared` loaded.
 """
 
@@ -37,10 +37,10 @@ def _import_path(env: Mapping[str, str], cwd: str) -> list[str]:
     return [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
 
 
-def _also_preloaded(arguments: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, ...]:
-    """Importing `shared` is half of a replica's start. A copy or an earlier release must import its own."""
+def _also_preloaded(env: Mapping[str, str], cwd: str) -> tuple[str, ...]:
+    """Importing `shared` is half of a process's start. A copy or an earlier release must import its own."""
     roots = {Path(cwd, each).resolve() for each in _import_path(env, cwd) if Path(cwd, each, "shared").is_dir()}
-    return ("shared.app",) if arguments[:2] == ["orderflow", "serve"] and roots <= {_ROOT} else ()
+    return ("shared.app",) if roots <= {_ROOT} else ()
 
 
 @cache
@@ -66,7 +66,7 @@ class Forked:
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(
-                _server(*_also_preloaded(*request)), [b"."], [theirs.fileno(), stdout.fileno(), stderr.fileno()]
+                _server(*_also_preloaded(*request[1:])), [b"."], [theirs.fileno(), stdout.fileno(), stderr.fileno()]
             )
         self._parent, self._asking = Connection(ours.detach()), threading.Lock()
         self._parent.send(request)

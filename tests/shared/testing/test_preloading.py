@@ -11,7 +11,7 @@ from tests.support import orderflow
 
 PROGRAM = """
 import json, os, signal, sys
-ours = [name for name in sys.modules if name.partition(".")[0] == "shared"]
+ours = [name for name in sys.modules if name.partition(".")[0] in ("orderflow", "tests")]
 seen = [sys.argv[1:], os.getenv("COLOUR"), os.getenv("PATH"), os.getcwd(), sys.stdin.read(), ours]
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 print(json.dumps([*seen, os.getsid(0) == os.getpid()]), flush=True)
