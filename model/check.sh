@@ -46,5 +46,6 @@ breaks events TOKEN one_effect
 breaks events POSITION 'one_effect|in_order'
 breaks events ACK_AFTER_COMMIT nothing_is_lost
 breaks events LEASE_END everything_settles
+breaks events SWEEP everything_settles
 holds job
 breaks job TOKEN one_effect

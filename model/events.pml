@@ -33,11 +33,13 @@ byte unacknowledged[EVENTS];
 mtype = { absent, unfinished, processed };
 mtype row[EVENTS] = absent;
 Lease inbox_lease[EVENTS];
+/* A row has a time only once it has been found to be the next of its lane. No other can be claimed. */
+bool has_time[EVENTS];
 byte position;
 byte effects[EVENTS];
 
-/* Where a process is, and which event it has in hand. */
-mtype = { idle, claimed, sent, confirmed, received, stored, acknowledged, called };
+/* Where a process is, and which event it is working on. */
+mtype = { idle, claimed, sent, confirmed, received, stored, acknowledged, called, finished };
 
 #define BEFORE(e) (e > 0 -> e - 1 : 0)
 #define EACH_EVENT(step) :: step(0) :: step(1)
@@ -128,7 +130,7 @@ inline receive(e) {
 /* A duplicate is known by its row, or by the position once retention has removed the row. */
 inline store() {
     if
-    :: row[event] == absent && !is_passed(event) -> row[event] = unfinished
+    :: row[event] == absent && !is_passed(event) -> row[event] = unfinished; has_time[event] = is_next(event)
     :: else
     fi
 }
@@ -153,11 +155,11 @@ end:
     od
 }
 
-/* The executor: claim, call the handler, and commit its writes with the record that it is done. */
+/* The scheduler: claim, call the handler, commit its writes with the record that it is done, and wake the next. */
 
 inline claim_next_in_lane(e) {
     d_step {
-        at == idle && row[e] == unfinished && is_next(e) && !inbox_lease[e].is_running ->
+        at == idle && has_time[e] && !inbox_lease[e].is_running ->
         take(inbox_lease[e]); event = e; at = called
     }
 }
@@ -175,11 +177,14 @@ inline commit() {
     assert(in_order);
     effects[event]++;
     row[event] = processed;
+    has_time[event] = false;
     clear(inbox_lease[event]);
     position = (position > event -> position : event + 1)
 }
 
-active [2] proctype executor() {
+#define must_be_woken(e) (row[e] == unfinished && is_next(e) && !has_time[e])
+
+active [2] proctype scheduler() {
     mtype at = idle;
     byte event;
 end:
@@ -188,12 +193,15 @@ end:
     :: d_step {
         at == called ->
         if
-        :: may_commit -> commit()
-        :: else
+        :: may_commit -> commit(); at = finished
+        :: else -> at = idle
         fi;
-        let_go()
+        event = 0
     }
-    /* The handler raises, and its writes are rolled back. */
+    /* Of two events, only the second can have been waiting. A process may die before it has woken that. */
+    :: d_step { at == finished -> has_time[1] = has_time[1] || must_be_woken(1); let_go() }
+    :: d_step { !calm && at == finished -> let_go() }
+    /* The handler raises and its writes are rolled back, or the claim is handed back. */
     :: d_step { !calm && at == called -> give_back(inbox_lease[event]) }
     :: d_step { !calm && at == called -> die_with(inbox_lease[event]) }
     od
@@ -202,17 +210,21 @@ end:
 /* What happens to them all. */
 
 inline relay_is_too_slow(e) { d_step { !calm && outbox_lease[e].is_running -> outbox_lease[e].is_running = false } }
-inline executor_is_too_slow(e) { d_step { !calm && inbox_lease[e].is_running -> inbox_lease[e].is_running = false } }
+inline scheduler_is_too_slow(e) { d_step { !calm && inbox_lease[e].is_running -> inbox_lease[e].is_running = false } }
 /* Whatever was once sent can arrive at any later time, even from a relay that has died since. */
 inline broker_repeats(e) { d_step { !calm && was_sent[e] && !queued[e] -> queued[e] = true } }
+inline sweep(e) { d_step { must_be_woken(e) -> has_time[e] = true } }
 inline retention(e) { d_step { row[e] == processed -> row[e] = absent } }
 
 active proctype world() {
 end:
     do
     EACH_EVENT(relay_is_too_slow)
-    EACH_EVENT(executor_is_too_slow)
+    EACH_EVENT(scheduler_is_too_slow)
     EACH_EVENT(broker_repeats)
+#ifndef WITHOUT_SWEEP
+    EACH_EVENT(sweep)
+#endif
     EACH_EVENT(retention)
     :: d_step { !calm -> calm = true }
     od

@@ -117,7 +117,7 @@ class DatabaseSettings(_Settings):
 
 
 class RelaySettings(DatabaseSettings):
-    database_pool_size: int = Field(default=16, ge=1, le=1000)
+    database_pool_size: int = Field(default=10, ge=1, le=1000)
     # Only a `Runtime` can be given None. In the environment it is required.
     broker_url: SecretStr | None
     relay_mode: Annotated[Literal["poll", "cdc", "off"], _AnyCase] = "poll"
@@ -203,6 +203,8 @@ class OptionalTokenSettings(TokenSettings):
 class RuntimeSettings(RelaySettings):
     consumer_enabled: bool = True
     worker_enabled: bool = True
+    # With the other pools that makes 31 connections, so three replicas fit a server that allows 100.
+    work_pool_size: int = Field(default=13, ge=1, le=1000)
     handler_seconds: float = Field(default=8, gt=0, le=3600)
     # About half an hour, which is time enough to roll a bad release back.
     handler_attempts: int = Field(default=35, ge=1, le=100)

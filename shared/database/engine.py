@@ -11,6 +11,7 @@ from psycopg.pq import TransactionStatus
 from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, event, orm
 from sqlalchemy.engine import AdaptedConnection, ExceptionContext
+from sqlalchemy.exc import DisconnectionError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import SessionTransaction
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -62,13 +63,28 @@ class ConnectionState:
     """Kept in the `info` of each pooled connection, under this class."""
 
     watchdog: Watchdog
-    # The settings that each transaction must set for itself. On a direct connection they are set once, and this is
-    # empty. Behind a pooler such as PgBouncer they cannot be, as they would land on another client's connection.
-    transaction_settings: dict[str, str]
+    server_is_linux: bool
+    # Behind a pooler such as PgBouncer nothing can be set for longer than a transaction, as it would land on another
+    # client's connection.
+    is_direct: bool
+    other_settings: dict[str, str]
+    # The limits that hold on it from one transaction to the next.
+    kept: TimeLimits | None = None
+
+    def settings(self, limits: TimeLimits) -> dict[str, str]:
+        return limits.as_settings(server_is_linux=self.server_is_linux) | self.other_settings
+
+    def keep(self, limits: TimeLimits) -> None:
+        self.kept = limits if self.is_direct else None
+
+    def limit_transaction(self, connection: Connection, limits: TimeLimits) -> None:
+        self.watchdog.seconds = limits.silence
+        if limits != self.kept:
+            connection.exec_driver_sql(_set("LOCAL", self.settings(limits)))
 
 
 class LimitedSession(Session):
-    """A session under the time limits of its pool. The inbox stores with this class, which a service's hooks miss."""
+    """A session under the `TimeLimits` in its info. The inbox stores with this class, which a service's hooks miss."""
 
 
 class ServiceSession(LimitedSession):
@@ -83,8 +99,8 @@ def connections_in_use(session: orm.Session) -> list[Connection]:
 @event.listens_for(LimitedSession, "after_begin")
 def _limit_transaction(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
     session.info[Connection] = {*connections_in_use(session), connection}
-    if transaction.parent is None and (settings := connection.info[ConnectionState].transaction_settings):
-        connection.exec_driver_sql(_set("LOCAL", settings))
+    if transaction.parent is None:
+        connection.info[ConnectionState].limit_transaction(connection, session.info.get(TimeLimits) or TimeLimits())
 
 
 @event.listens_for(LimitedSession, "before_commit")
@@ -103,7 +119,7 @@ def _set(scope: str, settings: dict[str, str]) -> str:
 class Database:
     """Connects on first use. Once one connection is found dead or read-only, all are made anew."""
 
-    def __init__(self, url: str, pool_size: int, limits: TimeLimits | None = None, *, overflow: int = 0) -> None:
+    def __init__(self, url: str, pool_size: int, limits: TimeLimits | None = None, **pool: Any) -> None:
         self.connection_string = connection_string(url)
         self.limits = limits or TimeLimits()
         # Copied into the `info` of every session.
@@ -116,17 +132,18 @@ class Database:
             client_encoding="utf8",
             isolation_level="READ COMMITTED",
             pool_size=pool_size,
-            max_overflow=overflow,
             pool_timeout=POOL_WAIT_SECONDS,
             pool_use_lifo=True,
             hide_parameters=True,
             use_native_hstore=False,
             json_serializer=to_json,
             json_deserializer=from_json,
+            **{"max_overflow": 0, **pool},
         )
         engine = self.engine.sync_engine
         event.listen(engine, "connect", self._on_connect, insert=True)
         event.listen(engine, "before_cursor_execute", _on_statement)
+        event.listen(engine, "checkout", _on_checkout)
         event.listen(engine, "checkin", _on_checkin)
         event.listen(engine, "handle_error", _leave_read_only_server)
         event.listen(engine, "handle_error", _count_full_disk)
@@ -143,32 +160,33 @@ class Database:
         check_version(driver)
         facts = await driver.execute("SELECT pg_backend_pid(), version(), current_setting('synchronous_commit')")
         [(server_pid, version, synchronous_commit)] = await facts.fetchall()
-        settings = self.limits.as_settings(server_is_linux="linux" in version)
         # Our own statements rely on it. Those that commit by themselves have no BEGIN that could say so.
-        settings["default_transaction_isolation"] = "read committed"
+        settings = {"default_transaction_isolation": "read committed"}
         if synchronous_commit == "off":
             # A crash would lose commits for which a 201 or an ack has already gone out.
             settings["synchronous_commit"] = "on"
         # A pooler makes up the process id that it gives to its client.
-        if is_direct := server_pid == driver.info.backend_pid:
-            await driver.execute(_set("SESSION", settings))
+        state = ConnectionState(watchdog, "linux" in version, server_pid == driver.info.backend_pid, settings)
+        if state.is_direct:
+            await driver.execute(_set("SESSION", state.settings(self.limits)))
         # psycopg reads times in no other style. PgBouncer keeps this setting for each of its clients.
         if not (driver.info.parameter_status("DateStyle") or "ISO").startswith("ISO"):
             await driver.execute("SET DateStyle = ISO")
         await driver.commit()
-        info[ConnectionState] = ConnectionState(watchdog, {} if is_direct else settings)
+        state.keep(self.limits)
+        info[ConnectionState] = state
 
     def session(self, kind: type[Session] = ServiceSession) -> AsyncSession:
-        return AsyncSession(self.engine, sync_session_class=kind, expire_on_commit=False, info=self.session_info)
+        info: dict[Any, Any] = {**self.session_info, TimeLimits: self.limits}
+        return AsyncSession(self.engine, sync_session_class=kind, expire_on_commit=False, info=info)
 
     async def query(self, statement: str, **parameters: object) -> Rows:
         """Runs one statement and commits it. On a direct connection that is one round trip, and no lock outlives it."""
 
         def run(connection: Connection) -> Rows:
-            if settings := connection.info[ConnectionState].transaction_settings:
-                connection.exec_driver_sql(_set("LOCAL", settings))
-            else:
+            if (state := connection.info[ConnectionState]).is_direct:
                 connection.execution_options(isolation_level="AUTOCOMMIT")
+            state.limit_transaction(connection, self.limits)
             rows = rows_of(connection, statement, parameters)
             connection.commit()
             return rows
@@ -193,6 +211,13 @@ class Database:
 def _on_statement(connection: Connection, _: object, __: str, ___: object, context: Any, ____: bool) -> None:
     is_stream = bool(context and context.execution_options.get("stream_results"))
     connection.info[ConnectionState].watchdog.start_again(is_stream=is_stream)
+
+
+def _on_checkout(connection: AdaptedConnection, entry: ConnectionPoolEntry, _: object) -> None:
+    if connection.driver_connection.closed:
+        # The pool then opens another, and the caller notices nothing.
+        raise DisconnectionError("it was closed for being idle")
+    entry.info[ConnectionState].watchdog.idle = None
 
 
 def _on_checkin(_: object, entry: ConnectionPoolEntry) -> None:

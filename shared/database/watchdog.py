@@ -1,4 +1,4 @@
-"""The limit on a server that has gone silent. It cannot be one of the server's own settings."""
+"""The limits on a server that has gone silent, and on an idle connection. Neither can be left to the server."""
 
 import asyncio
 import socket
@@ -10,6 +10,8 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 LOOK_SECONDS = 0.25
+# After a burst, the server gets its connections back for whoever needs them next.
+IDLE_SECONDS = 10
 
 
 class Watchdog:
@@ -20,8 +22,10 @@ class Watchdog:
 
     def __init__(self, connection: psycopg.AsyncConnection[Any], seconds: float) -> None:
         # A weak reference, or the timer would keep a connection open that everyone else has dropped.
-        self._connection, self._seconds = weakref.ref(connection), seconds
+        self._connection, self.seconds = weakref.ref(connection), seconds
         self.has_hung_up = False
+        # For how long it has been in its pool, or None while it is in use.
+        self.idle: float | None = None
         self._waited = 0.0
         self._is_stream = False
         self._look()
@@ -32,19 +36,23 @@ class Watchdog:
         self._is_stream |= is_stream
 
     def end_of_use(self) -> None:
-        self._is_stream = False
+        self._is_stream, self.idle = False, 0
 
     def _look(self) -> None:
         if (connection := self._connection()) and not connection.closed:
             self._waited = self._waited + LOOK_SECONDS if is_waiting(connection) and not self._is_stream else 0
-            if self._waited > self._seconds:
+            if self._waited > self.seconds:
                 self.has_hung_up = True
                 hang_up(connection)
+            if self.idle is not None:
+                self.idle += LOOK_SECONDS
+                if self.idle > IDLE_SECONDS:
+                    connection.pgconn.finish()
             asyncio.get_running_loop().call_later(LOOK_SECONDS, self._look)
 
 
 def is_waiting(connection: psycopg.AsyncConnection[Any]) -> bool:
-    return connection.info.transaction_status == TransactionStatus.ACTIVE
+    return connection.pgconn.transaction_status == TransactionStatus.ACTIVE
 
 
 def hang_up(connection: psycopg.BaseConnection[Any]) -> None:

@@ -16,12 +16,13 @@ from ..telemetry import metrics
 from ..telemetry.errors import describe
 from ..telemetry.logs import log
 from ..topology import Service
-from .dispatcher import BATCH_SIZE, InboxDispatcher
 from .messages import Message
+from .queue import InboxQueue
+from .store import BATCH_SIZE
 
 # The next batch arrives while this one is in the database.
 PREFETCH = 2 * BATCH_SIZE
-# Before another try, when another transaction holds a delivery's lane or the dispatcher has no room.
+# Before another try, when another transaction holds a delivery's lane.
 HELD_PAUSE_SECONDS = 0.05
 
 
@@ -55,11 +56,11 @@ class _Deliveries:
             self._broker.reading.clear()
         self.arrived.set()
 
-    def take_batch(self, count: int, size: int) -> list[_Arrival]:
-        """At most `count` deliveries, of about `size` bytes at most. It never waits for more."""
+    def take_batch(self, size: int) -> list[_Arrival]:
+        """Deliveries of about `size` bytes at most. It never waits for more."""
         batch: list[_Arrival] = []
         before = self._bytes
-        while self.waiting and len(batch) < count and before - self._bytes < size:
+        while self.waiting and len(batch) < BATCH_SIZE and before - self._bytes < size:
             batch.append(self.waiting.popleft())
             self._bytes -= batch[-1].delivery.body_size
         if self._bytes < MAX_BATCH_BYTES:
@@ -70,11 +71,11 @@ class _Deliveries:
 class Consumer:
     """Acknowledges a delivery only once its inbox row has committed, and dead-letters one that cannot have a row."""
 
-    def __init__(self, service: Service, settings: RelaySettings, dispatcher: InboxDispatcher) -> None:
+    def __init__(self, service: Service, settings: RelaySettings, inbox: InboxQueue) -> None:
         self.subscribed = asyncio.Event()
         self._service = service
         self._settings = settings
-        self._dispatcher = dispatcher
+        self._inbox = inbox
         self._stalled_since: float | None = None
         metrics.STALLED.set_function(lambda: time.monotonic() - self._stalled_since if self._stalled_since else 0)
 
@@ -83,7 +84,7 @@ class Consumer:
         async with connect(self._settings.broker_urls, f"{self._service.name} consumer") as broker:
             deliveries = _Deliveries(broker)
             await queues.subscribe(broker, self._service)
-            await self._dispatcher.begin_subscription()
+            await self._inbox.subscription.begin(self._inbox.database)
             self.subscribed.set()
             await broker.consume(self._service.queue, PREFETCH, deliveries.receive)
             stopping = asyncio.ensure_future(stop.wait())
@@ -105,16 +106,13 @@ class Consumer:
                 await deliveries.arrived.wait()
                 continue
             self._stalled_since = self._stalled_since or time.monotonic()
-            if min(len(deliveries.waiting), self._dispatcher.room()[0]) < BATCH_SIZE:
-                await self._dispatcher.gather()
-            count, size = self._dispatcher.room()
-            size -= sum(len(message.body or "") for message in unstored.values())
-            for delivery, content in deliveries.take_batch(count, size):
+            size = MAX_BATCH_BYTES - sum(len(message.body) for message in unstored.values())
+            for delivery, content in deliveries.take_batch(size):
                 if isinstance(content, Message):
                     unstored[delivery] = content
                 else:
                     await self._dead_letter(broker, delivery, content)
-            held = await self._dispatcher.store(list(unstored.values())) if unstored else []
+            held = await self._inbox.store(list(unstored.values())) if unstored else []
             if len(held) < len(unstored):
                 self._stalled_since = None
                 unstored = await _acknowledge(broker, unstored, set(held))

@@ -1,9 +1,8 @@
 """Where a service registers its handlers, and how they are called."""
 
-import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
 
 from opentelemetry import trace
@@ -14,11 +13,8 @@ from ..database.staging import AnySession
 from ..events import Event
 from ..events.envelope import Envelope
 from ..origin import Origin
-from ..runner.verdicts import CannotHandle
-from ..runner.work import read_payload
+from ..runner.work import check_options
 from ..telemetry import tracing
-
-_ENVELOPE = "inbox.envelope"
 
 E = TypeVar("E", bound=Event)
 E_co = TypeVar("E_co", bound=Event, covariant=True)
@@ -44,32 +40,19 @@ Listener = Callable[[Collection[str]], None]
 
 def envelope(session: AsyncSession) -> Envelope:
     """The envelope of the event that a one-event handler is working on."""
-    current: Envelope = session.info[_ENVELOPE]
+    current: Envelope = session.info[Envelope]
     return current
 
 
-@dataclass(frozen=True, eq=False)
-class Registration:
+class Registration(NamedTuple):
     contracts: dict[str, type[Event]]
     handler: Callable[[AsyncSession, Any], Awaitable[None]]
-    takes_batch: bool
-
-    def prepare(self, session: AsyncSession, events: Iterable[tuple[Envelope, trace.Span, Origin]]) -> object:
-        """The handler's second argument."""
-        batch = [Received(self._decode(about), about, span, origin) for about, span, origin in events]
-        if self.takes_batch:
-            return batch
-        session.info[_ENVELOPE] = batch[0].envelope
-        return batch[0].event
-
-    def _decode(self, about: Envelope) -> Event:
-        if about.type not in self.contracts:
-            raise CannotHandle(f"no handler for this version: {about.type}; upgrade, then retry")
-        return read_payload(self.contracts[about.type], about.type, about.data)
-
-
-def _unversioned(event_type: str) -> str:
-    return re.sub(r"\.v\d+$", "", event_type)
+    # None stands for the service's setting.
+    seconds: float | None
+    attempts: int | None
+    concurrency: int
+    # The longest list, for a handler that takes one.
+    size: int | None = None
 
 
 class Inbox:
@@ -81,16 +64,27 @@ class Inbox:
 
     def __init__(self) -> None:
         self.registrations: list[Registration] = []
-        self._listeners: list[Listener] = []
-        self._by_type: dict[str, Registration] = {}
-        self._by_unversioned_type: dict[str, Registration] = {}
+        self.listeners: list[Listener] = []
 
-    def on(self, contract: type[E]) -> Callable[[Handler[E]], Handler[E]]:
-        return lambda handler: self._register(handler, [contract], takes_batch=False)
+    def on(
+        self, contract: type[E], *, seconds: float | None = None, attempts: int | None = None, concurrency: int = 10
+    ) -> Callable[[Handler[E]], Handler[E]]:
+        """`seconds` is for each attempt, and `concurrency` for each process.
 
-    def on_batch(self, *contracts: type[Event]) -> Callable[[BatchHandler[E]], BatchHandler[E]]:
-        """The handler gets the runnable events of these types as one list, each aggregate in order."""
-        return lambda handler: self._register(handler, contracts, takes_batch=True)
+        The first two default to the settings `HANDLER_SECONDS` and `HANDLER_ATTEMPTS`.
+        """
+        return lambda handler: self._register(handler, [contract], seconds, attempts, concurrency)
+
+    def on_batch(
+        self,
+        *contracts: type[Event],
+        size: int = 100,
+        seconds: float | None = None,
+        attempts: int | None = None,
+        concurrency: int = 2,
+    ) -> Callable[[BatchHandler[E]], BatchHandler[E]]:
+        """The handler gets up to `size` due events of these types as one list, each of another aggregate."""
+        return lambda handler: self._register(handler, contracts, seconds, attempts, concurrency, size)
 
     def add(self, session: AnySession, event: Event, *, source: str, id: str | int | UUID) -> None:
         """Stores the event with the session's transaction, as if it had been delivered. A repeat does nothing."""
@@ -98,22 +92,14 @@ class Inbox:
 
     def on_applied(self, listener: Listener) -> Listener:
         """The listener is told the subjects of the events that this process has just committed. It must not block."""
-        self._listeners.append(listener)
+        self.listeners.append(listener)
         return listener
 
-    def announce_applied(self, subjects: Collection[str]) -> None:
-        for listener in self._listeners:
-            listener(subjects)
-
-    def _register(self, handler: H, contracts: Sequence[type[Event]], *, takes_batch: bool) -> H:
-        registration = Registration({each.type: each for each in contracts}, handler, takes_batch)
-        for event_type in registration.contracts:
-            if event_type in self._by_type:
-                raise ValueError(f"{event_type} already has a handler")
-            self._by_type[event_type] = self._by_unversioned_type[_unversioned(event_type)] = registration
-        self.registrations.append(registration)
+    def _register(self, handler: H, contracts: Sequence[type[Event]], *options: Any) -> H:
+        new = Registration({each.type: each for each in contracts}, handler, *options)
+        counts = {"attempts": new.attempts, "concurrency": new.concurrency, "size": new.size}
+        check_options(", ".join(new.contracts), counts, {"seconds": new.seconds})
+        if taken := [name for each in self.registrations for name in each.contracts if name in new.contracts]:
+            raise ValueError(f"{taken[0]} already has a handler")
+        self.registrations.append(new)
         return handler
-
-    def registration_for(self, event_type: str) -> Registration | None:
-        """None for a type that this service has no interest in. One for another version will refuse it."""
-        return self._by_type.get(event_type) or self._by_unversioned_type.get(_unversioned(event_type))

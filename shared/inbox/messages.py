@@ -1,4 +1,4 @@
-"""An inbox row and a position as they are worked on in memory."""
+"""A delivery and its lane's position, as they are while it is stored."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -27,16 +27,11 @@ class Message:
     # The sequence that must be applied first, or 0.
     waits_for: int
     envelope: Envelope
-    # None in a stored message that was read without it. Its envelope then has no data, and it cannot run.
-    body: str | None
+    body: str
     state: InboxState = "waiting"
-    attempts: int = 0
-    open_runs: int = 0
-    setbacks: int = 0
     last_error: str | None = None
-    lease_token: str | None = None
-    # Seconds until its pause or its lease ends. None if it has neither, and so waits for its lane or an operator.
-    due_in: float | None = None
+    # Whether it is the next of its lane.
+    is_due: bool = False
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
@@ -48,15 +43,15 @@ class Message:
         return cls.of(row_id_of(envelope.source, envelope.id), envelope, text)
 
     @classmethod
-    def of(cls, row_id: str, envelope: Envelope, body: str | None) -> Self:
+    def of(cls, row_id: str, envelope: Envelope, body: str) -> Self:
         if (sequence := envelope.aggregateseq) is None:
             return cls(row_id, Lane(solitary_lane(row_id), envelope.source), 1, 0, envelope, body)
         if envelope.subject is None:
             raise ValueError("an event with an aggregateseq needs a subject")
         return cls(row_id, Lane(envelope.subject, envelope.source), sequence, sequence - 1, envelope, body)
 
-    def become(self, state: InboxState, error: str | None = None, due_in: float | None = None) -> None:
-        self.state, self.last_error, self.due_in, self.lease_token = state, error, due_in, None
+    def become(self, state: InboxState, error: str | None = None) -> None:
+        self.state, self.last_error = state, error
 
 
 @dataclass(slots=True)

@@ -53,7 +53,8 @@ class InboxMessage(MachineryTable, table=True):
             "finished_at",
             postgresql_where=text("state IN ('processed', 'ignored', 'discarded')"),
         ),
-        Index("inbox_due", "next_attempt_at", postgresql_where=text("next_attempt_at IS NOT NULL")),
+        Index("inbox_due_by_type", "type", "next_attempt_at", postgresql_where=text("next_attempt_at IS NOT NULL")),
+        Index("inbox_suspects", "type", postgresql_where=text("open_runs >= 2")),
     )
 
     # A hash of `source` and `event_id`, so the primary key is what makes an event unique.

@@ -3,24 +3,22 @@
 A repair takes away the row's lease, so a call that is under way leaves no effect.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
 from uuid import UUID
 
+from sqlalchemy import Row
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import Database, as_array, as_json, execute
-from ..events.envelope import Envelope
 from ..refusals import Conflict, NotFound
 from ..runner.choice import Choice, Retried
-from . import store
-from .messages import Lane, Message
+from .claims import FINISH, FIRST_OF_LANE, HAS_NO_GAP, LANE, WAKE
 from .models import UNFINISHED
-from .ordering import LockedLane
 
 # A discard in bulk gives up this many in one transaction, so that it keeps no lane locked for long.
 DISCARD_BATCH = 500
 
-_LANE = r"CASE WHEN sequence IS NULL THEN E'\n' || replace(id::text, '-', '') ELSE subject END"
 _AFRESH = "attempts = 0, open_runs = 0, setbacks = 0, finished_at = NULL, lease_token = NULL, retried_at = now()"
 _RETRY = f"UPDATE inbox_messages SET {_AFRESH}, state = 'retrying', next_attempt_at = now()"
 
@@ -37,19 +35,20 @@ SELECT count(*), now() FROM retried
 _LOCK_IGNORED = f"""
 SELECT coalesce(array_agg(id), ARRAY[]::uuid[])::text FROM (
     SELECT id FROM inbox_messages AS message
-    JOIN inbox_positions AS position ON position.source = message.source AND lane = {_LANE}
+    JOIN inbox_positions AS position ON position.source = message.source AND lane = {LANE}
     WHERE {{chosen}} AND last_error IS NULL ORDER BY lane, position.source FOR UPDATE OF position
 ) AS locked
 """
 # Each is then unfinished again, and so stands in its lane by its sequence. Only a lane's first is made due.
 _REVIVE = f"""
 WITH chosen AS (
-    SELECT id, source, subject, sequence, row_number() OVER (PARTITION BY source, {_LANE} ORDER BY sequence) AS place
+    SELECT id, source, subject, sequence, row_number() OVER (PARTITION BY source, {LANE} ORDER BY sequence) AS place
     FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[]) AND state = 'ignored'
-), interrupted AS (
-    -- A later message whose handler is running must give way, as a lane runs one message at a time.
-    UPDATE inbox_messages SET lease_token = NULL, open_runs = 0, next_attempt_at = now()
-    WHERE state IN ('waiting', 'retrying') AND lease_token IS NOT NULL AND sequence IS NOT NULL
+), put_back AS (
+    -- A later message now stands behind it. Only one whose handler is running goes on, and is waited for.
+    UPDATE inbox_messages SET state = 'waiting', lease_token = NULL, next_attempt_at = NULL
+    WHERE state IN ('waiting', 'retrying') AND next_attempt_at IS NOT NULL AND sequence IS NOT NULL
+      AND (lease_token IS NULL OR next_attempt_at < now())
       AND (subject, source) IN (SELECT subject, source FROM chosen WHERE sequence IS NOT NULL)
 ), revived AS (
     UPDATE inbox_messages SET {_AFRESH}, state = 'waiting', next_attempt_at = CASE WHEN place = 1 THEN now() END
@@ -58,35 +57,45 @@ WITH chosen AS (
 SELECT count(*), now() FROM revived
 """
 
-_CHOSEN_LANES = f"""
-SELECT replace(id::text, '-', ''), {_LANE}, source FROM inbox_messages WHERE {{chosen}} ORDER BY sequence, created_at
-"""
+_CHOSEN_IDS = "SELECT id FROM inbox_messages WHERE {chosen} ORDER BY sequence, created_at"
 # In the order in which every other writer locks them.
-_LOCK_LANES = """
-SELECT FROM inbox_positions
-WHERE (lane, source) IN (SELECT each ->> 0, each ->> 1 FROM jsonb_array_elements(%(lanes)s::jsonb) AS each)
+_LOCK_LANES = f"""
+SELECT FROM inbox_positions WHERE (lane, source) IN (
+    SELECT {LANE}, source FROM inbox_messages WHERE id = ANY (%(ids)s::uuid[]))
 ORDER BY lane, source FOR UPDATE
 """
-_SIGN = "UPDATE inbox_messages SET discarded_by = %(operator)s WHERE id = ANY (%(ids)s::uuid[])"
-_DISCARD_IGNORED = "UPDATE inbox_messages SET state = 'discarded', discarded_by = %(operator)s WHERE {chosen}"
+_STANDINGS = f"""
+SELECT id, state, subject, source, {FIRST_OF_LANE} AS first, {HAS_NO_GAP} AS has_no_gap
+FROM inbox_messages AS message WHERE id = ANY (%(ids)s::uuid[]) FOR UPDATE
+"""
+_DISCARDED = "state = 'discarded', discarded_by = %(operator)s"
+_DISCARD = FINISH.format(chosen="id = ANY (%(ids)s::uuid[])", outcome=_DISCARDED)
+# Its lane stays where it is, so the sequence is still free.
+_DISCARD_STRAY = f"""
+UPDATE inbox_messages SET {_DISCARDED}, finished_at = now(), next_attempt_at = NULL, lease_token = NULL
+WHERE id = %(id)s
+"""
+_DISCARD_IGNORED = f"UPDATE inbox_messages SET {_DISCARDED} WHERE {{chosen}}"
 
 
-async def _lock(session: AsyncSession, row_id: UUID) -> tuple[Message, str, store.Snapshot]:
-    for (body,) in await execute(session, "SELECT body FROM inbox_messages WHERE id = %(id)s", id=row_id):
-        message = Message.of(row_id.hex, Envelope.parse(body), body)
-        snapshot = await store.lock(session, [], {message.id: message.lane}, skip_locked=False)
-        statement = "SELECT state FROM inbox_messages WHERE id = %(id)s FOR UPDATE"
-        for (state,) in await execute(session, statement, id=row_id):
-            return message, state, snapshot
+async def _lock(session: AsyncSession, row_id: UUID) -> Row[*tuple[Any, ...]]:
+    await execute(session, _LOCK_LANES, ids=as_array([row_id]))
+    # A later statement than the lock, so that it sees all that the lock's last holder committed.
+    for message in await execute(session, _STANDINGS, ids=as_array([row_id])):
+        return message
     raise NotFound("The inbox has no such message.")
 
 
 async def retry(session: AsyncSession, row_id: UUID) -> None:
     async with session.begin():
-        _, state, _ = await _lock(session, row_id)
+        state = (await _lock(session, row_id)).state
         if state in ("processed", "discarded"):
             raise Conflict("message-finished", f"The message is already {state}.")
-        await execute(session, _RETRY + " WHERE id = %(id)s", id=row_id)
+        await execute(
+            session,
+            _REVIVE if state == "ignored" else _RETRY + " WHERE id = ANY (%(ids)s::uuid[])",
+            ids=as_array([row_id]),
+        )
 
 
 async def retry_all(database: Database, choice: Choice) -> Retried:
@@ -102,37 +111,28 @@ async def retry_all(database: Database, choice: Choice) -> Retried:
     return Retried._make(row)
 
 
-def _first_of(lane: LockedLane) -> Message:
-    return min(lane.unfinished, key=lambda each: each.sequence)
-
-
-def _give_up_first(lane: LockedLane) -> None:
-    first = _first_of(lane)
-    if lane.position.lets_run(first):
-        lane.position.move_to(first)
-    first.become("discarded", first.last_error)
-    lane.unfinished.remove(first)
-    if lane.unfinished and (follower := _first_of(lane)).state == "waiting":
-        follower.become("waiting", due_in=0)
+async def _give_up(session: AsyncSession, messages: Sequence[Row[*tuple[Any, ...]]], operator: str) -> None:
+    await execute(session, _DISCARD, ids=as_array(each.id for each in messages), operator=operator)
+    await execute(session, WAKE, lanes=as_json([{"subject": each.subject, "source": each.source} for each in messages]))
 
 
 async def discard(session: AsyncSession, row_id: UUID, operator: str, *, stray: bool = False) -> None:
     async with session.begin():
-        message, state, snapshot = await _lock(session, row_id)
-        if state not in UNFINISHED:
-            raise Conflict("message-finished", f"The message is already {state}.")
-        lane = snapshot.lanes[message.lane]
-        if (first := _first_of(lane)).id != message.id:
-            raise Conflict("not-first", f"The message waits behind {UUID(first.id)}. Repair that one.")
-        if not (stray or lane.position.lets_run(first)):
+        message = await _lock(session, row_id)
+        if message.state not in UNFINISHED:
+            raise Conflict("message-finished", f"The message is already {message.state}.")
+        if message.first != message.id:
+            raise Conflict("not-first", f"The message waits behind {message.first}. Repair that one.")
+        if message.has_no_gap:
+            await _give_up(session, [message], operator)
+        elif stray:
+            await execute(session, _DISCARD_STRAY, id=row_id, operator=operator)
+        else:
             raise Conflict(
                 "not-first",
                 "The message waits for one that has not arrived. Replay, or skip gaps;"
                 " if its own sequence is wrong, discard it with ?stray=true.",
             )
-        _give_up_first(lane)
-        await store.save(session, snapshot, [])
-        await execute(session, _SIGN, ids=as_array([row_id]), operator=operator)
 
 
 async def discard_all(database: Database, choice: Choice, operator: str) -> int:
@@ -141,25 +141,19 @@ async def discard_all(database: Database, choice: Choice, operator: str) -> int:
         if choice.state == "ignored":
             statement = _DISCARD_IGNORED.format(chosen=choice.condition)
             return (await connection.execute(statement, choice.parameters | {"operator": operator})).rowcount
-        cursor = await connection.execute(_CHOSEN_LANES.format(chosen=choice.condition), choice.parameters)
-        chosen = [(row_id, Lane(lane, source)) async for row_id, lane, source in cursor]
+        cursor = await connection.execute(_CHOSEN_IDS.format(chosen=choice.condition), choice.parameters)
+        chosen = [row_id async for (row_id,) in cursor]
     count = 0
     for start in range(0, len(chosen), DISCARD_BATCH):
+        ids = as_array(chosen[start : start + DISCARD_BATCH])
         async with database.session() as session, session.begin():
-            count += await _discard_batch(session, dict(chosen[start : start + DISCARD_BATCH]), choice.state, operator)
+            await execute(session, _LOCK_LANES, ids=ids)
+            # Each round takes the first of every lane.
+            while firsts := [
+                each
+                for each in await execute(session, _STANDINGS, ids=ids)
+                if each.state == choice.state and each.first == each.id and each.has_no_gap
+            ]:
+                await _give_up(session, firsts, operator)
+                count += len(firsts)
     return count
-
-
-async def _discard_batch(session: AsyncSession, chosen: Mapping[str, Lane], state: str, operator: str) -> int:
-    await execute(session, _LOCK_LANES, lanes=as_json(list(chosen.values())))
-    snapshot = await store.lock(session, [], chosen, skip_locked=False)
-    discarded = []
-    for lane in snapshot.lanes.values():
-        while lane.unfinished and (first := _first_of(lane)).id in chosen:
-            if first.state != state or not lane.position.lets_run(first):
-                break
-            _give_up_first(lane)
-            discarded.append(first.id)
-    await store.save(session, snapshot, [])
-    await execute(session, _SIGN, ids=as_array(discarded), operator=operator)
-    return len(discarded)

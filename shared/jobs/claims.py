@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 from ..database import Database, as_array, as_json
 from ..ids import new_id
 from ..origin import Origin
-from ..runner.claims import LEASE_SECONDS, SUSPECT, Claim, Table
+from ..runner.claims import LEASE_SECONDS, Claim, Table, suspicion
+from ..runner.work import WorkType
 
 JOBS = Table(
     name="worker_jobs",
     waiting="scheduled",
     lease_end="leased_until",
     reschedule="""
-        run_at = worker_now() + make_interval(secs => new.pause), per_value = '',
+        run_at = coalesce(worker_now() + make_interval(secs => new.pause), run_at), per_value = '',
         retrying_since = coalesce(retrying_since, CASE WHEN new.state = 'retrying' THEN now() END)
     """,
     finish="""
@@ -22,103 +23,83 @@ JOBS = Table(
         WHERE id = ANY ($1) AND lease_token = $2
     """,
 )
-# A checkpoint commits as a whole job does, with this in place of the record that it is done.
-CHECKPOINTS = JOBS._replace(
-    finish="""
-        UPDATE worker_jobs SET progress = $3::jsonb,
-            -- A job that has got further is healthy, however many deaths it has seen.
-            open_runs = CASE WHEN progress = $3::jsonb THEN open_runs ELSE 1 END,
-            retrying_since = CASE WHEN progress = $3::jsonb THEN retrying_since END
-        WHERE id = ANY ($1) AND lease_token = $2
-    """
-)
+# A checkpoint commits as a whole job does, with one of these in place of the record that it is done.
+CHECKPOINT = "UPDATE worker_jobs SET progress = $3::jsonb {} WHERE id = ANY ($1) AND lease_token = $2"
+# A job that has got further is healthy, however many failures and deaths it has seen.
+AFRESH = ", attempts = 0, setbacks = 0, open_runs = 1, last_error = NULL, retrying_since = NULL"
 
 # The condition of the index worker_jobs_waiting. Statements repeat it, so that they can use that index and no other.
 WAITING = "finished_at IS NULL AND state <> 'running'"
-# Executors learn of a pause within a second. With this, their claims heed it at once.
+# A process learns of a pause within a second. With this, its claims heed it at once.
 NOT_STOPPED = """NOT EXISTS (
     SELECT FROM work_types
     WHERE kind = 'jobs' AND type = wanted.type AND (paused_at IS NOT NULL OR held_until > worker_now()))"""
 
+# For each `Wanted`, the oldest due jobs. New ones and retries alternate, so a backlog of either starves neither.
 # A tick gives up its key, so that the next one can be added.
-_LEASE = """
-{chosen}
+_LEASE = f"""
+WITH due AS MATERIALIZED (
+    SELECT due.id, wanted.type, wanted.per_value, due.payload
+    FROM json_to_recordset(%(wanted)s::json) AS wanted (type text, per_value text, room int), LATERAL (
+        SELECT id, payload FROM unnest(ARRAY['scheduled', 'retrying']) AS wanted_state, LATERAL (
+            SELECT id, payload, run_at FROM worker_jobs
+            WHERE type = wanted.type AND per_value = wanted.per_value AND state = wanted_state
+              AND run_at <= worker_now() AND {WAITING} AND {{suspicion}}
+            ORDER BY run_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS oldest
+        ORDER BY row_number() OVER (PARTITION BY wanted_state ORDER BY run_at), run_at LIMIT wanted.room) AS due
+    WHERE {NOT_STOPPED}
+), {{chosen}}
 UPDATE worker_jobs
 SET state = 'running', lease_token = %(token)s, leased_until = now() + make_interval(secs => %(lease)s),
     open_runs = open_runs + 1, key = CASE WHEN key = type AND starts_with(type, 'schedule.') THEN NULL ELSE key END
 WHERE id = ANY (ARRAY (SELECT id FROM chosen))
-RETURNING id::text, attempts, open_runs, setbacks, type, payload, traceparent, origin, subject, key, per_value, progress
+RETURNING id::text, type, subject, traceparent, origin, attempts, open_runs, setbacks, payload, key, per_value, progress
 """
-# For each `Wanted`, the oldest due jobs in the first of its states, and then in the second if there is still room.
-DUE = f"""
-SELECT due.id, wanted.type, wanted.per_value
-FROM json_to_recordset(%(wanted)s::json) AS wanted (type text, per_value text, room int, states text[]), LATERAL (
-    SELECT oldest.id FROM unnest(wanted.states) AS wanted_state, LATERAL (
-        SELECT id FROM worker_jobs
-        WHERE type = wanted.type AND per_value = wanted.per_value AND state = wanted_state
-          AND run_at <= worker_now() AND {WAITING}
-        ORDER BY run_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS oldest
-    LIMIT wanted.room) AS due
-WHERE {NOT_STOPPED}
-"""
-# Jobs whose lease has run out, and which this process is not still running. Suspects are taken one at a time.
-_ABANDONED = """
-WITH chosen AS (
-    SELECT abandoned.id FROM json_each_text(%(room)s::json) AS room, LATERAL (
-        SELECT id FROM worker_jobs
-        WHERE type = room.key AND state = 'running' AND leased_until < now() AND id <> ALL (%(running)s::uuid[])
-          AND (open_runs >= %(suspect)s) = %(suspects)s
-        ORDER BY open_runs LIMIT room.value::int FOR UPDATE SKIP LOCKED) AS abandoned
-    LIMIT CASE WHEN %(suspects)s THEN 1 END)
+# Jobs whose lease has run out, and which this process is not still running. They keep their place in the queue.
+_TAKE_BACK = """
+UPDATE worker_jobs SET state = CASE WHEN attempts + setbacks > 0 THEN 'retrying' ELSE 'scheduled' END,
+    lease_token = NULL
+WHERE id = ANY (ARRAY (
+    SELECT id FROM worker_jobs
+    WHERE state = 'running' AND leased_until < now() AND (lease_token = ANY (%(own_tokens)s::uuid[])) IS NOT TRUE
+    FOR UPDATE SKIP LOCKED))
 """
 
 
 class Wanted(NamedTuple):
     type: str
     room: int
-    states: Sequence[str] = ("scheduled", "retrying")
     per_value: str = ""
 
 
 class ClaimedJob(NamedTuple):
-    type: str
     payload: Any
-    traceparent: str | None
-    stored_origin: Any
-    subject: str | None
     key: str | None
     per_value: str
     progress: Any
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.from_stored(self.stored_origin)
+
+JobClaim = Claim[ClaimedJob]
 
 
-async def lease(database: Database, chosen: str, **parameters: object) -> list[Claim[ClaimedJob]]:
-    """`chosen` is a WITH clause, whose table of that name has the ids of jobs that it has locked."""
-    token = str(new_id())
-    rows = await database.query(_LEASE.format(chosen=chosen), token=token, lease=LEASE_SECONDS, **parameters)
-    # Jobs have no order, so each has a lane to itself.
-    return [
-        Claim(job_id, token, job_id, ClaimedJob._make(content), attempts, open_runs, setbacks)
-        for job_id, attempts, open_runs, setbacks, *content in rows
-    ]
+async def lease(
+    database: Database,
+    work: Mapping[str, WorkType],
+    wanted: Sequence[Wanted],
+    chosen: str = "chosen AS (TABLE due)",
+    *,
+    suspects: bool,
+    **parameters: object,
+) -> list[JobClaim]:
+    """`chosen` continues the WITH clause, and picks from `due` the jobs that are to be leased."""
+    token, statement = str(new_id()), _LEASE.format(suspicion=suspicion(suspects), chosen=chosen)
+    parameters |= {"wanted": as_json([each._asdict() for each in wanted]), "token": token, "lease": LEASE_SECONDS}
+    claimed = []
+    for job_id, name, subject, traceparent, origin, *rest in await database.query(statement, **parameters):
+        facts = name, job_id, subject, traceparent, Origin.from_stored(origin)
+        claimed.append(Claim(job_id, token, work[name], ClaimedJob._make(rest[3:]), *facts, *rest[:3]))
+    return claimed
 
 
-def as_rows(wanted: Iterable[Wanted]) -> str:
-    return as_json([each._asdict() for each in wanted])
-
-
-async def claim_due(database: Database, wanted: Sequence[Wanted]) -> list[Claim[ClaimedJob]]:
-    return await lease(database, f"WITH chosen AS ({DUE})", wanted=as_rows(wanted)) if wanted else []
-
-
-async def claim_abandoned(
-    database: Database, room: Mapping[str, int], running: Iterable[str], *, suspects: bool
-) -> list[Claim[ClaimedJob]]:
-    if not room:
-        return []
-    return await lease(
-        database, _ABANDONED, room=as_json(room), running=as_array(running), suspect=SUSPECT, suspects=suspects
-    )
+async def take_back_abandoned(database: Database, own_tokens: Iterable[str]) -> None:
+    await database.query(_TAKE_BACK, own_tokens=as_array(own_tokens))

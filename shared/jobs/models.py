@@ -35,6 +35,7 @@ class StoredJob(MachineryTable, table=True):
             "finished_at",
             postgresql_where=text("state IN ('done', 'cancelled', 'discarded')"),
         ),
+        Index("worker_jobs_suspects", "type", postgresql_where=text("open_runs >= 2")),
         Index("worker_jobs_finished", "finished_at", postgresql_where=text("finished_at IS NOT NULL")),
     )
 

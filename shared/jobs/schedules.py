@@ -8,9 +8,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 
 from ..database import Database, as_json
-from ..runner.claims import Claim
 from ..runner.work_types import LIVE_SECONDS, KnownTypes
-from .claims import ClaimedJob
+from .claims import JobClaim
 
 _TICK_NAMESPACE = UUID(int=0)
 
@@ -45,13 +44,11 @@ UPDATE worker_jobs SET (attempts, progress, retrying_since) = (
     FROM replaced)
 WHERE id = %(id)s RETURNING attempts, progress
 """
-# A schedule that was never reported may belong to a release that does not report. Its tick goes once nobody has run it.
 _DROP_UNWANTED_TICKS = """
 DELETE FROM worker_jobs WHERE id = ANY (ARRAY (
     SELECT id FROM worker_jobs
     WHERE type > 'schedule.' AND type < 'schedule/' AND type <> ALL (%(live)s::text[])
-      AND (state IN ('scheduled', 'retrying') OR (state = 'running' AND leased_until < now()))
-      AND (type = ANY (%(known)s::text[]) OR run_at < worker_now() - make_interval(secs => %(seconds)s))
+      AND state IN ('scheduled', 'retrying')
     FOR UPDATE SKIP LOCKED))
 """
 
@@ -86,10 +83,10 @@ async def add_next_tick(database: Database, job_type: str, schedule: Schedule) -
     await database.query(_ADD_TICK, id=uuid5(_TICK_NAMESPACE, f"{job_type} {at}"), **parameters)
 
 
-async def replace_earlier_ticks(database: Database, tick: Claim[ClaimedJob]) -> None:
-    for attempts, progress in await database.query(_REPLACE_EARLIER_TICKS, type=tick.content.type, id=tick.id):
+async def replace_earlier_ticks(database: Database, tick: JobClaim) -> None:
+    for attempts, progress in await database.query(_REPLACE_EARLIER_TICKS, type=tick.type, id=tick.id):
         tick.attempts, tick.content = attempts, tick.content._replace(progress=progress)
 
 
 async def drop_unwanted_ticks(database: Database, types: KnownTypes) -> None:
-    await database.query(_DROP_UNWANTED_TICKS, live=list(types.live), known=list(types.known), seconds=LIVE_SECONDS)
+    await database.query(_DROP_UNWANTED_TICKS, live=list(types.live))

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
-from math import inf
 from typing import Any, TypeVar
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from ..runner.work import WorkType, check_options
 from ..runner.work_types import version_of
 from ..settings import SettingsError
 from .limits import Limits
@@ -15,24 +15,25 @@ from .schedules import Schedule
 from .writer import Job
 
 J = TypeVar("J", bound=Job)
+F = TypeVar("F", bound=Callable[..., Awaitable[None]])
 JobFunction = Callable[[AsyncSession, J], Awaitable[None]]
 BatchFunction = Callable[[AsyncSession, Sequence[J]], Awaitable[None]]
 TickFunction = Callable[[AsyncSession], Awaitable[None]]
 
 
-@dataclass(frozen=True)
-class JobType:
-    name: str
-    function: Callable[[AsyncSession, Any], Awaitable[None]]
-    seconds: float
-    attempts: int
-    concurrency: int
-    # A schedule has no contract.
-    contract: type[Job] | None = None
+@dataclass(eq=False)
+class JobType(WorkType):
     schedule: Schedule | None = None
     limits: Limits | None = None
-    # The longest list, for a function that takes one.
-    size: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = self.limits or Limits()
+        counts = {"attempts": self.attempts, "concurrency": self.concurrency, "size": self.size}
+        numbers = {"seconds": self.seconds, "max_per_second": limits.max_per_second}
+        check_options(name := next(iter(self.contracts)), {**counts, "max_running": limits.max_running}, numbers)
+        self.contract: type[Job] | None = self.contracts[name]
+        self.has_limits = self.limits is not None
+        super().__post_init__()
 
 
 class Worker:
@@ -78,24 +79,14 @@ class Worker:
                     f"per of {contract.type} must be one of its fields: {', '.join(contract.model_fields)}"
                 )
             limits = replace(limits, per=per, per_alias=field.serialization_alias or per)
-
-        def register(function: JobFunction[J]) -> JobFunction[J]:
-            job_type = JobType(contract.type, function, seconds, attempts, concurrency, contract)
-            self._register(job_type if limits == Limits() else replace(job_type, limits=limits))
-            return function
-
-        return register
+        given = None if limits == Limits() else limits
+        return lambda function: self._register(function, contract, seconds, attempts, concurrency, limits=given)
 
     def on_batch(
         self, contract: type[J], *, size: int = 100, seconds: float = 30, attempts: int = 10, concurrency: int = 2
     ) -> Callable[[BatchFunction[J]], BatchFunction[J]]:
         """The function gets up to `size` due jobs as one list. `seconds` and `concurrency` count its calls."""
-
-        def register(function: BatchFunction[J]) -> BatchFunction[J]:
-            self._register(JobType(contract.type, function, seconds, attempts, concurrency, contract, size=size))
-            return function
-
-        return register
+        return lambda function: self._register(function, contract, seconds, attempts, concurrency, size=size)
 
     def every(
         self, cron: str, *, timezone: str = "UTC", seconds: float = 30, attempts: int = 10
@@ -106,22 +97,21 @@ class Worker:
 
         def register(function: TickFunction) -> TickFunction:
             name, tick = f"schedule.{function.__name__}", wraps(function)(lambda session, _: function(session))
-            self._register(JobType(name, tick, seconds, attempts, 1, schedule=schedule, limits=Limits(max_running=1)))
+            self._add(
+                JobType({name: None}, tick, seconds, attempts, 1, schedule=schedule, limits=Limits(max_running=1))
+            )
             return function
 
         return register
 
-    def _register(self, job_type: JobType) -> None:
-        name, limits = job_type.name, job_type.limits or Limits()
-        if name in self.types:
-            raise SettingsError(f"{name} already has a function")
-        if job_type.contract and name.startswith("schedule."):
-            raise SettingsError(f"{name} needs another name: those that start with 'schedule.' are for schedules")
-        counts = {"attempts": job_type.attempts, "concurrency": job_type.concurrency, "size": job_type.size}
-        for option, count in {**counts, "max_running": limits.max_running}.items():
-            if count is not None and not (type(count) is int and count > 0):
-                raise SettingsError(f"{option} of {name} must be a whole number above 0, not {count!r}")
-        for option, number in {"seconds": job_type.seconds, "max_per_second": limits.max_per_second}.items():
-            if number is not None and not (type(number) in (int, float) and 0 < number < inf):
-                raise SettingsError(f"{option} of {name} must be a number above 0, not {number!r}")
-        self.types[name] = job_type
+    def _register(self, function: F, contract: type[Job], *counts: Any, **options: Any) -> F:
+        if contract.type.startswith("schedule."):
+            raise SettingsError(
+                f"{contract.type} needs another name: those that start with 'schedule.' are for schedules"
+            )
+        self._add(JobType({contract.type: contract}, function, *counts, **options))
+        return function
+
+    def _add(self, job_type: JobType) -> None:
+        if self.types.setdefault(job_type.name, job_type) is not job_type:
+            raise SettingsError(f"{job_type.name} already has a function")

@@ -3,34 +3,34 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..database import Database
 from .claims import LEASE_SECONDS, Claim, Table, renew
 
-LOOK_SECONDS = 0.5
-# Most work is over sooner, and needs no renewal.
-RENEW_AFTER_SECONDS = LEASE_SECONDS / 3
+RENEW_SECONDS = LEASE_SECONDS / 5
 
 
 @contextmanager
-def renewing(url: str, table: Table, in_hand: Callable[[], Sequence[Claim[Any]]]) -> Iterator[None]:
-    """`in_hand` is called from the other thread, which has an event loop and a connection of its own."""
+def renewing(url: str, in_flight: Callable[[], Mapping[Table, Sequence[Claim[Any]]]]) -> Iterator[None]:
+    """`in_flight` is called from the other thread, which has an event loop and a connection of its own."""
     is_over = threading.Event()
 
     async def keep_renewing() -> None:
         database = Database(url, pool_size=1)
         while not is_over.is_set():
-            await asyncio.sleep(LOOK_SECONDS)
-            if old := [claim for claim in in_hand() if time.monotonic() - claim.renewed_at > RENEW_AFTER_SECONDS]:
-                # The executor reports an outage. If a lease runs out meanwhile, its token keeps the work safe.
-                with suppress(Exception):
-                    await renew(database, table, old)
+            await asyncio.sleep(RENEW_SECONDS)
+            for table, claims in in_flight().items():
+                # Most work is over sooner, and needs no renewal.
+                if old := [claim for claim in claims if time.monotonic() - claim.claimed_at > RENEW_SECONDS]:
+                    # The scheduler reports an outage. If a lease runs out meanwhile, its token keeps the work safe.
+                    with suppress(Exception):
+                        await renew(database, table, old)
         await database.close()
 
-    threading.Thread(target=lambda: asyncio.run(keep_renewing()), name=f"leases of {table.name}", daemon=True).start()
+    threading.Thread(target=lambda: asyncio.run(keep_renewing()), name="leases", daemon=True).start()
     try:
         yield
     finally:

@@ -4,7 +4,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from sqlalchemy import Connection
+from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.orm import SessionTransaction
+from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import staging
 from ..database.engine import ServiceSession, connections_in_use
@@ -24,17 +26,20 @@ class CallSession(ServiceSession):
     _is_in_block = False
 
     def connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
+        connection = self.unguarded_connection(bind_arguments, execution_options)
+        # Code that holds the connection can reach the driver, and commit with that.
+        if self.guard:
+            self.guard.declare()
+        return connection
+
+    def unguarded_connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
         level = (execution_options or {}).get("isolation_level")
         if level and self.guard and not self.guard.connection.closed:
             # After a local commit SQLAlchemy would only warn, and the code would go on at the wrong level.
             if level != self.guard.connection.get_execution_options().get("isolation_level", "READ COMMITTED"):
                 raise RuntimeError("a handler or job is one transaction: choose its isolation level before all else")
             execution_options = None
-        connection = super().connection(bind_arguments, execution_options)
-        # Code that holds the connection can reach the driver, and commit with that.
-        if self.guard:
-            self.guard.declare()
-        return connection
+        return super().connection(bind_arguments, execution_options)
 
     def begin(self, nested: bool = False) -> Any:
         if nested or self._is_in_block or self.get_nested_transaction() is not self._savepoint:
@@ -76,7 +81,7 @@ class CallSession(ServiceSession):
         super().commit()
 
     def start_afresh(self) -> None:
-        """After a checkpoint. Its next statement begins another transaction, at the same isolation level."""
+        """After a real commit. A job's next statement begins another transaction, at the same isolation level."""
         assert self.guard
         engine, level = (
             self.guard.connection.engine,
@@ -101,6 +106,33 @@ class CallSession(ServiceSession):
                 if savepoint := connection.get_nested_transaction():
                     savepoint.commit()
             self._savepoint.close()
+
+
+class AsyncCallSession(AsyncSession):
+    sync_session_class = CallSession
+    sync_session: CallSession
+
+    async def connection(self, bind_arguments: Any = None, execution_options: Any = None, **_: Any) -> AsyncConnection:
+        """This is how an isolation level is chosen, so it must not yet take the snapshot, as the guard would."""
+        session = self.sync_session
+        connection = await self.run_sync(lambda _: session.unguarded_connection(bind_arguments, execution_options))
+        return _CallConnection(session.guard, self.bind, connection)
+
+
+class _CallConnection(AsyncConnection):
+    """Declares the guard on each way to the driver."""
+
+    def __init__(self, guard: Guard | None, engine: Any, connection: Connection) -> None:
+        super().__init__(engine, connection)
+        self._guard = guard
+
+    async def run_sync(self, fn: Any, *arg: Any, **kw: Any) -> Any:
+        if guard := self._guard:
+            await super().run_sync(lambda _: guard.declare())
+        return await super().run_sync(fn, *arg, **kw)
+
+    async def get_raw_connection(self) -> Any:
+        return await self.run_sync(lambda connection: connection.connection)
 
 
 class _Block:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
+# Any shorter, and a call that always asks to wait would run without a pause.
+MIN_POSTPONEMENT = timedelta(seconds=1)
 # As good as for ever, and still a time that PostgreSQL and Python can hold.
 MAX_POSTPONEMENT = timedelta(days=100 * 365)
 
@@ -27,31 +29,23 @@ class RetryLater(Exception):
     """
 
     def __init__(self, after: timedelta, hold_type: bool = False) -> None:
-        self.seconds = min(max(after, timedelta()), MAX_POSTPONEMENT).total_seconds()
+        self.seconds = min(max(after, MIN_POSTPONEMENT), MAX_POSTPONEMENT).total_seconds()
         self.hold_type = hold_type
         super().__init__(f"it asked to run again in {self.seconds:g} s")
 
 
-class LeaseLost(Exception):
-    """The work was cancelled, repaired or taken over while this process had it in hand."""
-
-
-class Paused(Exception):
-    """The type was paused or held while this process had the work in hand."""
+class HandBack(Exception):
+    """Nothing is wrong with the work, but this process must not go on with it."""
 
 
 @dataclass(frozen=True)
 class Failure:
-    """The call has left no effect since its last checkpoint. `Executor._outcome` says what follows from each kind."""
+    """The call has left no effect since its last checkpoint. `executor.outcome_of` says what follows from each kind."""
 
-    kind: Literal[
-        "died", "refused", "raised", "timed out", "postponed", "paused", "gave way", "contention", "outage", "lost"
-    ]
+    kind: Literal["died", "refused", "raised", "timed out", "postponed", "contention", "outage", "handed back"]
     error: BaseException
-    # How long the call took.
+    # How long the call took or, if it is postponed, for how long.
     seconds: float = 0
-    # For how long it is postponed.
-    retry_after: float = 0
 
     @property
     def holds_type(self) -> bool:

@@ -1,54 +1,67 @@
-"""What an executor needs to know to run one handler, or one type of job."""
+"""One handler, or one type of job, as the scheduler sees it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic
+from math import inf
+from typing import Any
 
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from ..database.limits import TimeLimits
 from ..events import payloads
 from ..events.payloads import M
-from ..origin import Origin
+from ..settings import SettingsError
 from ..telemetry.errors import describe_in_full
-from .call import CallDatabase
-from .claims import Claim, T
-from .places import SLOW_SECONDS, Places
 from .verdicts import BreaksContract
 
-# Work is taken in portions that last about this long: a list for one call, or the jobs that are claimed ahead.
-PORTION_SECONDS = 0.5
-# Only a time-out makes lists shorter than this. If they are slow for waiting on busy rows, shorter ones are worse.
-SHORT_LIST = 100
+# A process claims what its slots will start in this time. The rest stays in the table, for any replica.
+AHEAD_SECONDS = 0.5
+# However quick the calls are, no more than this are claimed for each slot.
+MAX_AHEAD = 16
 
 
 @dataclass(eq=False)
-class WorkType(Generic[T]):
-    # The service's own code.
+class WorkType:
+    # The class of each type that it takes. A handler of lists may have several, and a schedule has none.
+    contracts: Mapping[str, Any]
     function: Callable[[AsyncSession, Any], Awaitable[None]]
-    # Gives the function's second argument. It is part of the call, as a contract's validators are the service's code.
-    prepare: Callable[[AsyncSession, Sequence[Claim[T]], Sequence[Origin]], object]
-    takes_list: bool
     seconds: float
-    seconds_for_list: float
     attempts: int
-    # How often it may kill the process as a suspect.
-    deaths: int
-    # The seconds to wait after so many attempts.
-    back_off: Callable[[int], float]
-    places: Places
-    database: CallDatabase
-    # How many of its claims take PORTION_SECONDS, going by the calls so far.
-    portion: float
-    # Its calls in this process that are under way, or wait for a place.
-    calls: int = 0
+    concurrency: int
+    # The longest list, for a function that takes one.
+    size: int | None = None
+    # A job with limits must start when it is claimed, so it is never claimed ahead.
+    has_limits: bool = False
 
-    def note_pace(self, count: int, seconds: float, *, has_timed_out: bool) -> None:
-        fitting = max(1, count * PORTION_SECONDS / seconds)
-        if not self.takes_list or has_timed_out:
-            self.portion = fitting
-        else:
-            # A short list says little about a long one, so only a slow call makes lists shorter.
-            self.portion = max(fitting, self.portion if seconds < SLOW_SECONDS else min(self.portion, SHORT_LIST))
+    def __post_init__(self) -> None:
+        self.name = ", ".join(self.contracts)
+        # Its calls in this process that are under way, or wait for a slot.
+        self.calls = 0
+        self.last_call_seconds = inf
+        self.slots = asyncio.Semaphore(self.concurrency)
+        # A lock must be given up before the call's time is, or it would use an attempt. The server's limit on a
+        # statement comes after ours, which says where the code was.
+        self.time_limits = TimeLimits(min(TimeLimits.lock_wait, self.seconds / 4), self.seconds + 1)
+
+    @property
+    def room(self) -> int:
+        """How many rows may be claimed now."""
+        ahead = 0 if self.has_limits or self.size else min(AHEAD_SECONDS / self.last_call_seconds, MAX_AHEAD)
+        waiting = self.concurrency * max(int(ahead) - 1, 0)
+        # A claim costs about as much as a quick call. So the next one waits until half of the last have started.
+        free = self.concurrency + waiting - self.calls
+        return free * (self.size or 1) if free > waiting / 2 else 0
+
+
+def check_options(name: str, counts: Mapping[str, object], numbers: Mapping[str, object]) -> None:
+    """None stands for an option that was not given."""
+    for option, count in counts.items():
+        if count is not None and not (type(count) is int and count > 0):
+            raise SettingsError(f"{option} of {name} must be a whole number above 0, not {count!r}")
+    for option, number in numbers.items():
+        if number is not None and not ((type(number) is int or type(number) is float) and 0 < number < inf):
+            raise SettingsError(f"{option} of {name} must be a number above 0, not {number!r}")
 
 
 def read_payload(contract: type[M], name: str, data: object) -> M:

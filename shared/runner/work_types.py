@@ -1,21 +1,19 @@
 """What the replicas of a service tell each other about each type of event and job.
 
-Every executor reports the types that it handles. So each knows what is paused, and what another release handles.
+Every replica reports the types that it handles. So each knows what is paused, and what another release handles.
 """
 
 import asyncio
 from collections.abc import Mapping
 from datetime import datetime
-from functools import partial
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, PydanticInvalidForJsonSchema
 from sqlalchemy import Text
-from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..columns import BYTEWISE_TEXT, MachineryTable, column, moment
-from ..database import Database, as_json, execute
+from ..database import Database, as_json
 from ..refusals import NotFound
 from .waiting import wait_for
 
@@ -27,7 +25,7 @@ LIVE_SECONDS = 60
 # A row is written again after this long, however often replicas report.
 WRITE_SECONDS = 10
 
-# Every executor also reports the type '', even if it has no other. That row, `anyone`, says when any replica last did.
+# Every replica also reports the type '', even if it has no other. That row, `anyone`, says when any replica last did.
 # If none has for a while, as in an outage, the types that were live before it get their time anew.
 _REPORT = """
 WITH wanted AS (
@@ -105,11 +103,11 @@ class Listed(NamedTuple):
 
 
 class KnownTypes:
-    """One executor's view of the table, as of its last reading."""
+    """One process's view of the table, as of its last reading."""
 
     def __init__(self, database: Database, kind: Kind, versions: Mapping[str, str]) -> None:
         self.own = frozenset(versions)
-        self.known = self.live = self.own
+        self.live = self.own
         # Paused or held.
         self.stopped = self.in_two_versions = frozenset[str]()
         self._database, self._kind, self._versions = database, kind, as_json({**versions, "": ""})
@@ -120,16 +118,13 @@ class KnownTypes:
         )
 
     async def keep_reporting(self, stop: asyncio.Event) -> None:
-        """For a process with no executor of this kind."""
+        """For a process that runs no work of this kind."""
         while not stop.is_set():
             await self.report()
             await wait_for(stop, WRITE_SECONDS)
 
-    async def read(self, session: AsyncSession | None = None) -> None:
-        """Given a session, it takes no second connection."""
-        query = partial(execute, session) if session else self._database.query
-        rows = [Listed._make(row) for row in await query(_LIST, kind=self._kind, live=LIVE_SECONDS)]
-        self.known = self.own | {row.type for row in rows}
+    async def read(self) -> None:
+        rows = await listed(self._database, self._kind)
         self.live = self.own | {row.type for row in rows if row.is_live}
         self.stopped = self.live & {row.type for row in rows if row.paused_at or row.held_until}
         self.in_two_versions = frozenset(row.type for row in rows if row.has_two_versions)

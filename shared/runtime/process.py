@@ -9,16 +9,18 @@ from typing import Any
 from ..database import Database, wakeups
 from ..inbox import Inbox
 from ..inbox.consumer import Consumer
-from ..inbox.dispatcher import InboxDispatcher
+from ..inbox.queue import InboxQueue
 from ..jobs import Worker
-from ..jobs.dispatcher import JobDispatcher
+from ..jobs.queue import JobQueue
 from ..jobs.writer import LIMITS
 from ..migrations import schema
 from ..outbox.cdc import ChangeStream
 from ..outbox.relay import Relay
 from ..resources import RESOURCES
 from ..runner.call import Around
-from ..runner.executor import Executor
+from ..runner.pool import WorkPool
+from ..runner.queue import Queue
+from ..runner.scheduler import Scheduler
 from ..runner.waiting import wait_for
 from ..runner.work_types import KnownTypes
 from ..settings import RuntimeSettings
@@ -86,7 +88,7 @@ class Runtime:
         schema.migrate_shared(self.service, self._url)
 
     @asynccontextmanager
-    async def assembled(self, resources: Iterable[object] = (), *, one_handler: bool = False) -> AsyncIterator[None]:
+    async def assembled(self, resources: Iterable[object] = ()) -> AsyncIterator[None]:
         """Makes the parts and starts none of them, so that a test's harness can drive them step by step."""
         if self._loops:
             raise RuntimeError("this runtime is running already")
@@ -99,12 +101,14 @@ class Runtime:
             self._loops["retention"] = partial(retention.run, self.background, self.settings.retention_seconds)
             if self.settings.broker_url and self.settings.relay_mode != "off":
                 self._add_relay(cleanup)
-            for name, executor in self._executors(one_handler).items():
-                self._types.append(executor.types)
-                self._loops[name] = executor.run
-                self._wakers.append(executor.changed.set)
-                cleanup.enter_context(wakeups.NEW_WORK.calling(executor.changed.set))
-                pools += executor.call_databases
+            if queues := self._queues():
+                pools.append(work_pool := WorkPool(self._url, self.settings.work_pool_size))
+                self.scheduler = Scheduler(queues, work_pool, self._around)
+                self._loops["scheduler"] = self.scheduler.run
+            for queue in queues:
+                self._types.append(queue.types)
+                self._wakers.append(queue.look_within)
+                cleanup.enter_context(wakeups.NEW_WORK.calling(queue.look_within))
             for pool in pools:
                 pool.session_info = self._session_info
             yield
@@ -118,23 +122,23 @@ class Runtime:
             self.change_stream = ChangeStream(self.background, relay.backlog)
             self._loops["change stream"] = self.change_stream.run
 
-    def _executors(self, one_handler: bool) -> dict[str, Executor[Any]]:
-        settings, executors = self.settings, dict[str, Executor[Any]]()
+    def _queues(self) -> list[Queue[Any]]:
+        settings, queues = self.settings, list[Queue[Any]]()
         if self._inbox and settings.consumer_enabled:
-            places = 1 if one_handler else max(2, settings.database_pool_size // 2)
-            self.handlers = InboxDispatcher(self.service, self._inbox, settings, self.background, places, self._around)
-            executors["handlers"] = self.handlers
+            self.handlers = InboxQueue(self.service, self._inbox, settings, self.background)
+            queues.append(self.handlers)
             if settings.broker_url and self.service.has_queue:
                 self._consumer = Consumer(self.service, settings, self.handlers)
                 self._loops["consumer"] = self._consumer.run
         if self._worker and settings.worker_enabled:
             # Even with no types, as it clears away the tick of a schedule that has been removed.
-            executors["worker"] = self.jobs = JobDispatcher(self._worker, self._url, self.background, self._around)
+            self.jobs = JobQueue(self._worker, self.background)
+            queues.append(self.jobs)
         elif self._worker:
             # It may add jobs that older workers cannot read, so they must know of its release.
             self._types.append(types := KnownTypes(self.background, "jobs", self._worker.versions))
             self._loops["job types"] = types.keep_reporting
-        return executors
+        return queues
 
     def is_alive(self) -> bool:
         return not any(task.done() for task in self._tasks)

@@ -1,11 +1,13 @@
 """One service's routes, handlers and jobs on its real database, with no process and no broker in between."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import import_module
+from math import inf
 from typing import Any, TypeVar
 
 import httpx
@@ -20,7 +22,7 @@ from ..inbox.consumer import HELD_PAUSE_SECONDS
 from ..inbox.messages import Message
 from ..jobs import Worker
 from ..runner.call import Around
-from ..runner.executor import Executor
+from ..runner.queue import Queue
 from ..runtime.wiring import Wiring
 from ..settings import Settings
 from ..topology import Service, listed_services
@@ -31,6 +33,8 @@ T = TypeVar("T")
 
 _HELD_TRIES = 20
 _MAX_ROUNDS = 1000
+# So many messages of each type are claimed together, and then run in order of delivery.
+_HANDLERS_IN_ORDER = 100
 _NEXT_DUE = """
 SELECT extract(epoch FROM min(greatest(run_at, next_start_at, limits.held_until, types.held_until)) - now())::float8
 FROM worker_jobs JOIN work_types AS types USING (type) LEFT JOIN worker_limits AS limits USING (type, per_value)
@@ -66,17 +70,6 @@ class StoredEvent:
     data: Any
 
 
-async def _run_what_is_due(executor: Executor[Any]) -> None:
-    await executor.types.report()
-    for _ in range(_MAX_ROUNDS):
-        await executor.finish_calls()
-        await executor.types.read()
-        await executor.keep_up()
-        if not (executor.in_hand or await executor.claim_due()):
-            return
-    raise RuntimeError("work keeps falling due. A job's `at=` counts from the real clock, which this does not move")
-
-
 class Harness:
     """Runs the service's own routes, handlers, jobs and lifespan, with its own settings class and these `settings`.
 
@@ -110,11 +103,24 @@ class Harness:
         """No loop is started, so only the test runs handlers and jobs."""
         runtime, state = await self._cleanup.enter_async_context(wiring.opened(app, self._service, settings))
         runtime.settings.consumer_enabled = runtime.settings.worker_enabled = True
-        await self._cleanup.enter_async_context(runtime.assembled(resources, one_handler=True))
+        await self._cleanup.enter_async_context(runtime.assembled(resources))
         self.database, self._handlers, self._jobs = runtime.database, runtime.handlers, runtime.jobs
-        for executor in (self._handlers, self._jobs):
-            await executor.types.report()
+        self._scheduler, one_at_a_time = runtime.scheduler, asyncio.Semaphore(1)
+        for work in self._handlers.work.values():
+            work.slots, work.concurrency = one_at_a_time, _HANDLERS_IN_ORDER
+        for queue in self._scheduler.queues:
+            await queue.types.report()
         self._routes = InProcess(app, state, runtime, self._runner)
+
+    async def _run_what_is_due(self, queue: Queue[Any], rounds: int = _MAX_ROUNDS) -> None:
+        await self._scheduler.keep_up(queue)
+        for _ in range(rounds):
+            queue.next_look = inf
+            await self._scheduler.claim(queue)
+            await asyncio.gather(*self._scheduler.tasks)
+            if queue.next_look > time.monotonic():
+                return
+        raise RuntimeError("work keeps falling due. A job's `at=` counts from the real clock, which this does not move")
 
     def close(self) -> None:
         if self._ahead:
@@ -130,26 +136,26 @@ class Harness:
         """Hands the messages to the inbox as one batch. Pass one twice, or out of order, to see nothing change."""
 
         async def process() -> None:
-            in_hand = [Message.parse(message) for message in messages]
+            unstored = [Message.parse(message) for message in messages]
             for _ in range(_HELD_TRIES):
-                if not (in_hand := await self._handlers.store(in_hand)):
+                if not (unstored := await self._handlers.store(unstored)):
                     break
                 await asyncio.sleep(HELD_PAUSE_SECONDS)
             else:
                 raise TimeoutError("another transaction holds the aggregate")
-            await _run_what_is_due(self._handlers)
+            await self._run_what_is_due(self._handlers, _MAX_ROUNDS + len(messages))
 
         self._runner.run(process())
 
     def advance(self, by: timedelta = timedelta()) -> None:
         """Moves the jobs' clock on, and runs each job, retry and tick at its time, with no waiting."""
         end = self._ahead + by.total_seconds()
-        self._runner.run(_run_what_is_due(self._jobs))
+        self._runner.run(self._run_what_is_due(self._jobs))
         while self._ahead < end:
             [(next_due,)] = self.sql(_NEXT_DUE, self._job_types)
             self._ahead = end if next_due is None else min(max(next_due, self._ahead), end)
             self.sql(_SET_CLOCK.format(ahead=self._ahead))
-            self._runner.run(_run_what_is_due(self._jobs))
+            self._runner.run(self._run_what_is_due(self._jobs))
 
     def call(self, operation: Callable[[AsyncSession], Awaitable[T]]) -> T:
         """Runs one of the service's own transactions."""

@@ -1,15 +1,13 @@
 """The consumer as a real process: messages that are bad, large, slow or deadly."""
 
 import json
-import time
 
 import psutil
 import psycopg
 
 from shared.broker import queues
-from shared.inbox.dispatcher import MAX_IN_HAND
 from shared.testing.waiting import until
-from tests.shared.lab import RECEIVER, BatchedNote, Note, note
+from tests.shared.lab import RECEIVER, note
 
 
 def publish(deployment, *messages):
@@ -64,38 +62,6 @@ def test_messages_that_came_back_again_and_again_are_applied_with_no_attempt_use
     await_effects(deployment, 10)
     assert deployment.sql("receiver", "SELECT name::int FROM effects ORDER BY turn") == [(n,) for n in range(1, 11)]
     assert not deployment.count("receiver", "inbox_messages WHERE attempts > 0")
-
-
-def test_ten_hanging_handlers_delay_a_good_event_by_under_fifteen_seconds(deployment):
-    [receiver] = deployment.start("receiver")
-    for done, kind in enumerate((Note, BatchedNote)):
-        hanging = [note(f"hanging-{done}-{number}", "hang", kind=kind) for number in range(10)]
-        publish(deployment, *hanging, note(f"beside-{done}", kind=kind))
-        started = time.monotonic()
-        publish(deployment, note(f"after-{done}", kind=kind))
-        await_effects(deployment, 2 * (done + 1))
-        # The stated bound, not a measure of speed: one after another they would take 80 s.
-        assert time.monotonic() - started < 15
-    assert receiver.stop(seconds=15) == 0
-
-
-def test_slow_handlers_that_have_given_way_get_all_their_time_and_use_no_attempt(deployment):
-    publish(deployment, *(note(f"slow-{number}", "take_two_seconds") for number in range(2)), note("quick"))
-    deployment.start("receiver", database_pool_size=4)
-    await_effects(deployment, 3)
-    finished = deployment.sql("receiver", "SELECT event_id FROM inbox_messages ORDER BY finished_at")
-    # Three events in four calls: one slow one was undone, and began again after the quick one.
-    assert (finished[1], deployment.sql("receiver", "SELECT last_value FROM effects_turn_seq")) == (("quick",), [(4,)])
-    assert not deployment.count("receiver", "inbox_messages WHERE attempts > 0")
-
-
-def test_consumer_takes_no_more_than_it_can_hold_and_hands_that_back_at_a_shutdown(deployment):
-    publish(deployment, *(note(str(number), "hang") for number in range(MAX_IN_HAND + 50)))
-    [receiver] = deployment.start("receiver", handler_seconds=60)
-    until("it to be full", lambda: (receiver.metric("inbox_stalled_seconds") or 0) > 1)
-    assert receiver.stop(seconds=15) == 0
-    handed_back = "inbox_messages WHERE next_attempt_at <= now() AND attempts + open_runs = 0"
-    assert deployment.count("receiver", handed_back) == deployment.count("receiver", "inbox_messages") == MAX_IN_HAND
 
 
 def test_handlers_that_lock_rows_in_any_order_side_by_side_use_no_attempt(deployment):

@@ -9,13 +9,13 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from shared.events.envelope import MAX_BATCH_BYTES
-from shared.inbox import CannotHandle, Inbox, claims, repairs, store
+from shared.inbox import CannotHandle, Inbox, claims, repairs
 from shared.inbox.joining import Subscription
 from shared.inbox.messages import FINGERPRINTED_EVENTS, Message
+from shared.inbox.queue import MAX_BYTES_IN_FLIGHT
 from shared.runner.choice import Choice
-from shared.runner.places import SLOW_SECONDS
 from shared.runtime.retention import purge_batch
+from shared.testing.waiting import until
 from shared.values import now
 from tests.shared.lab import RECEIVER, BatchedNote, Note, note
 from tests.shared.lab.receiver import acts
@@ -142,7 +142,7 @@ def test_late_subscriber_applies_and_waits_for_nothing_from_before_it_and_everyt
     before = now() - timedelta(minutes=1)
     receiver.call(lambda _: late.begin(receiver.database))
     since = now()
-    monkeypatch.setattr(receiver._handlers, "_subscription", late)
+    monkeypatch.setattr(receiver._handlers, "subscription", late)
     old, first, second = (
         note("old", subject="one", sequence=5, time=before.isoformat()),
         note("first", subject="one", sequence=6, time=since.isoformat(), aggregateafter=after(("note", 5, before))),
@@ -165,16 +165,7 @@ def test_ignored_event_does_not_pass_one_that_is_still_awaited(receiver):
     assert applied(receiver) == ["awaited"]
 
 
-def test_due_message_whose_lane_is_held_is_not_claimed(receiver, servers_url):
-    receiver.deliver(note("a", "give_up"))
-    receiver.sql("UPDATE inbox_messages SET state = 'retrying', open_runs = 2, next_attempt_at = now()")
-    with psycopg.connect(servers_url) as holder:
-        holder.execute("SELECT FROM inbox_positions FOR UPDATE")
-        receiver.deliver()
-    assert receiver.sql("SELECT state, open_runs FROM inbox_messages") == [("retrying", 2)]
-
-
-@pytest.mark.parametrize("rival", ["another replica", "a replica of the last release", "an operator"])
+@pytest.mark.parametrize("rival", ["another replica", "an operator"])
 def test_call_that_loses_its_lease_leaves_no_effect(harness, rival):
     inbox = Inbox()
 
@@ -185,10 +176,8 @@ def test_call_that_loses_its_lease_leaves_no_effect(harness, rival):
         if rival == "an operator":
             async with service.database.session() as other:
                 await repairs.discard(other, row_id, "operator")
-        elif rival == "another replica":
-            service.sql("UPDATE inbox_messages SET lease_token = gen_random_uuid()")
         else:
-            service.sql("UPDATE inbox_messages SET state = 'processed', finished_at = now(), next_attempt_at = NULL")
+            service.sql("UPDATE inbox_messages SET lease_token = gen_random_uuid()")
 
     service = harness("receiver", inbox)
     service.deliver(note("a"))
@@ -204,47 +193,64 @@ def test_sweep_finds_the_next_message_of_a_process_that_died_straight_after_its_
     assert applied(receiver) == ["e"]
 
 
-def test_batch_handler_gets_an_aggregates_events_in_one_list_and_those_behind_a_culprit_wait(harness):
+def test_list_has_at_most_its_size_and_one_event_of_each_aggregate_and_those_behind_a_culprit_wait(harness):
     inbox, lists = Inbox(), []
 
-    @inbox.on_batch(Note)
+    @inbox.on_batch(Note, size=3)
     async def record_all(session, batch):
         lists.append("".join(received.event.name for received in batch))
-        if "c" in lists[-1]:
+        if "b" in lists[-1]:
             raise CannotHandle("no good")
 
     service = harness("receiver", inbox)
-    service.deliver(*story(*"abcde"))
-    assert (lists[0], lists[-1]) == ("abcde", "c")
-    assert service.inbox_states() == ["processed"] * 2 + ["failed"] + ["waiting"] * 2
+    service.deliver(*story(*"abc"), *map(note, "xyz"))
+    assert lists == ["axy", "z", "b"]
+    assert service.inbox_states() == ["processed", "failed", "waiting"] + ["processed"] * 3
     assert service.sql("SELECT FROM inbox_messages WHERE open_runs > 0 OR lease_token IS NOT NULL") == []
 
 
-def test_lists_of_one_aggregate_shrink_to_what_the_handler_can_take(harness):
-    inbox, sizes = Inbox(), []
+def test_handler_has_its_own_seconds_and_attempts(harness):
+    inbox = Inbox()
+    inbox.on(Note, seconds=0.1, attempts=1)(acts.hang)
+    inbox.on_batch(BatchedNote, seconds=0.2)(acts.hang)
+    service = harness("receiver", inbox, handler_seconds=600)
+    service.deliver(note("a"), note("b", kind=BatchedNote))
+    assert service.sql("SELECT state, split_part(last_error, ',', 1) FROM inbox_messages ORDER BY event_id") == [
+        ("failed", "TimeoutError: it took longer than 0.1 s"),
+        ("retrying", "TimeoutError: it took longer than 0.2 s"),
+    ]
+    with pytest.raises(ValueError, match=r"^concurrency of note\.written\.v1 must be"):
+        Inbox().on(Note, concurrency=0)(acts.hang)
 
-    @inbox.on_batch(Note)
-    async def take_a_tenth_of_a_second_each(session, batch):
-        sizes.append(len(batch))
-        await asyncio.sleep(len(batch) / 10)
 
-    service = harness("receiver", inbox, handler_seconds=2.4)
-    service.deliver(*story(*range(14)))
-    assert (sizes[0], max(sizes[1:]) < 7, service.inbox_states()) == (14, True, ["processed"] * 14)
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_ignored_event_that_is_retried_waits_for_a_later_one_that_is_running(harness, in_bulk):
+    inbox, meanwhile = Inbox(), []
 
-
-def test_list_that_was_slow_once_does_not_make_the_next_ones_tiny(harness):
-    inbox, sizes = Inbox(), []
-
-    @inbox.on_batch(Note)
-    async def wait_for_a_busy_row_once(session, batch):
-        sizes.append(len(batch))
-        await asyncio.sleep(SLOW_SECONDS if len(sizes) == 1 else 0)
+    @inbox.on(Note)
+    async def retry_the_earlier_one(session, event):
+        if event.name == "later":
+            [(row_id,)] = service.sql("UPDATE inbox_messages SET type = %s WHERE sequence = 1 RETURNING id", Note.type)
+            service.sql("UPDATE inbox_messages SET body = replace(body, 'note.torn', 'note.written')")
+            async with service.database.session() as other:
+                await (
+                    repairs.retry_all(service.database, Choice("ignored")) if in_bulk else repairs.retry(other, row_id)
+                )
+            for _ in range(2):
+                await service._scheduler.claim(service._handlers)
+            meanwhile.append(len(service._handlers.in_flight))
+        await acts.write(session, event.name)
 
     service = harness("receiver", inbox)
-    service.deliver(note("a"), note("b"))
-    service.deliver(*(note(str(number)) for number in range(50)))
-    assert sizes == [2, 50]
+    service.deliver(*story("earlier", type="note.torn.v1"), *story("later", start=2))
+    assert (meanwhile, applied(service)) == ([1], ["later", "earlier"])
+
+
+def test_row_that_was_spoilt_by_hand_fails_alone(receiver):
+    receiver.call(lambda _: receiver._handlers.store([Message.parse(note(name)) for name in "ab"]))
+    receiver.sql("UPDATE inbox_messages SET body = 'erased' WHERE event_id = 'a'")
+    receiver.deliver()
+    assert receiver.inbox_states() == ["failed", "processed"]
 
 
 def test_lane_that_a_frozen_replica_is_adding_holds_up_no_other_delivery(receiver, servers_url):
@@ -259,47 +265,66 @@ def test_lane_that_a_frozen_replica_is_adding_holds_up_no_other_delivery(receive
 # Large events and long pile-ups cost no more memory or work than one batch.
 
 
-def loaded_beside(service, message):
-    async def load(session):
-        return await store.lock(session, [Message.parse(message)], {}, skip_locked=False)
+def test_large_events_are_claimed_a_few_at_a_time(harness):
+    inbox, claimed = Inbox(), []
 
-    return [stored for stored, _ in service.call(load).loaded]
+    @inbox.on_batch(Note)
+    async def count(session, batch):
+        claimed.append(len(service._handlers.in_flight))
 
-
-def test_large_waiting_events_are_read_a_batch_at_a_time(receiver):
-    first, *others = story(*range(21), padding=LARGE)
-    for message in others:
-        receiver.deliver(message)
-    assert 0 < sum(len(each.body or "") for each in loaded_beside(receiver, first)) <= MAX_BATCH_BYTES
-    receiver.deliver(first)
-    assert receiver.inbox_states() == ["processed"] * 21
+    service = harness("receiver", inbox)
+    service.deliver(*(note(str(number), padding=LARGE) for number in range(12)))
+    assert (max(claimed), service.inbox_states()) == (MAX_BYTES_IN_FLIGHT // len(LARGE) + 1, ["processed"] * 12)
 
 
-def test_many_ids_at_one_sequence_are_not_all_read_again(receiver):
-    receiver.deliver(*(note(str(number), subject="one") for number in range(300)))
-    assert receiver.inbox_states() == ["processed"] + ["failed"] * 299
-    assert len(loaded_beside(receiver, note("one"))) <= store.EVENTS_PER_LANE + 1
+def test_next_event_of_an_aggregate_costs_the_same_however_many_wait_behind_it(harness):
+    def rows_read_for_ten(length):
+        inbox, names = Inbox(), []
+
+        @inbox.on(Note)
+        async def stop_at_ten(session, event):
+            names.append(event.name)
+            if len(names) == 10:
+                raise CannotHandle("enough")
+
+        service = harness("receiver", inbox)
+        messages = [Message.parse(each) for each in story(*range(length))]
+        service.call(lambda _: service._handlers.store(messages))
+        before = rows_read(service)
+        for _ in range(10):
+            service.call(lambda _: service._scheduler.claim(service._handlers))
+            service.call(lambda _: asyncio.gather(*service._scheduler.tasks))
+        assert len(names) == 10
+        return rows_read(service) - before
+
+    def rows_read(service):
+        # A connection reports what it has read when it closes.
+        for pool in (service._handlers.database, service._scheduler.pool):
+            service.call(lambda _, pool=pool: pool.close())
+        others = "SELECT FROM pg_stat_activity WHERE usename = current_user AND pid <> pg_backend_pid()"
+        until("the connections to close", lambda: not service.sql(others))
+        return service.sql(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'inbox_messages'"
+        )[0][0]
+
+    assert 10 <= rows_read_for_ten(3000) < 1000
+
+
+def test_many_ids_at_one_sequence_are_each_kept_and_can_be_discarded_together(receiver):
+    receiver.deliver(*(note(str(number), subject="one") for number in range(30)))
+    assert receiver.inbox_states() == ["processed"] + ["failed"] * 29
+    assert receiver.call(lambda _: repairs.discard_all(receiver.database, Choice(), "ada")) == 29
 
 
 @pytest.mark.parametrize("kind", [Note, BatchedNote])
-def test_events_for_a_locked_row_use_no_attempt_and_do_not_each_wait_for_it(receiver, servers_url, monkeypatch, kind):
+def test_events_for_a_locked_row_use_no_attempt(harness, servers_url, monkeypatch, kind):
+    receiver = harness("receiver", handler_seconds=2)
     receiver.sql("INSERT INTO notebooks VALUES ('hot')")
-    receiver.sql("CREATE SEQUENCE long_waits")
-    receiver.sql(
-        "CREATE FUNCTION count_wait() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
-        " PERFORM nextval('long_waits') WHERE current_setting('lock_timeout') <> '50ms'; RETURN NULL; END $$;"
-        "CREATE TRIGGER count_wait BEFORE UPDATE ON notebooks EXECUTE FUNCTION count_wait()"
-    )
-    monkeypatch.setattr("shared.runner.places.HURRY_SECONDS", 3600)
     monkeypatch.setattr("shared.runner.executor.random.uniform", lambda *_: 3600)
     with psycopg.connect(servers_url) as holder:
         holder.execute("SELECT FROM notebooks FOR UPDATE")
-        receiver.deliver(*(note(f"hot-{n}", "lock_two_notebooks", kind=kind) for n in range(12)), note("free"))
-    assert receiver.sql("SELECT state, sum(attempts), count(*) FROM inbox_messages GROUP BY 1 ORDER BY 1") == [
-        ("processed", 0, 1),
-        ("retrying", 0, 12),
-    ]
-    assert receiver.sql("SELECT last_value FROM long_waits") == [(1,)]
+        receiver.deliver(note("hot-1", "lock_two_notebooks", kind=kind), note("free", kind=kind))
+    assert receiver.sql("SELECT state, attempts FROM inbox_messages ORDER BY 1") == [("processed", 0), ("retrying", 0)]
 
 
 @pytest.fixture

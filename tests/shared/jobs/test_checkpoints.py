@@ -33,7 +33,7 @@ def test_checkpoint_commits_frees_locks_and_is_where_the_next_attempt_begins(har
             await execute(session, "SELECT pg_advisory_xact_lock(1)")
             await acts.write(session, str(step))
             await session.commit()
-            assert (step, jobs.current(session).attempt) != (3, 1)
+            assert (step, len(began_at)) != (3, 1)
             await jobs.checkpoint(session, {"step": step})
             assert jobs.current(session).progress == {"step": step}
             assert len(effects(service)) == len(service.outbox()) == step
@@ -42,6 +42,18 @@ def test_checkpoint_commits_frees_locks_and_is_where_the_next_attempt_begins(har
     service = running(harness, count)
     service.advance(MINUTE)
     assert (began_at, effects(service), service.job_states()) == ([None, {"step": 2}], list("1234"), ["done"])
+
+
+@pytest.mark.parametrize(("gets_further", "state"), [(True, "done"), (False, "failed")])
+def test_progress_gives_a_job_fresh_attempts(harness, gets_further, state):
+    async def fail_after_each_step(session, _):
+        done = jobs.current(session).progress or 0
+        await jobs.checkpoint(session, done + 1 if gets_further else 1)
+        assert done == 5
+
+    service = running(harness, fail_after_each_step, attempts=2)
+    service.advance(HOUR)
+    assert service.job_states() == [state]
 
 
 def test_isolation_level_outlasts_checkpoints(harness):
@@ -64,7 +76,7 @@ def test_job_that_gets_further_is_a_suspect_no_longer(harness):
     async def look(session, _):
         for progress in (1, 2):
             await jobs.checkpoint(session, progress)
-            seen.append((service._jobs.has_suspect, *service.sql("SELECT open_runs FROM worker_jobs")[0]))
+            seen.append((service._scheduler._suspect.is_suspect, *service.sql("SELECT open_runs FROM worker_jobs")[0]))
 
     service = running(harness, look)
     service.sql("UPDATE worker_jobs SET state = 'running', leased_until = now(), open_runs = 2, progress = '1'")
@@ -159,7 +171,9 @@ def test_tick_that_replaces_a_failed_one_goes_on_from_its_checkpoint(harness):
 
 
 @pytest.mark.parametrize("progress", [object(), "x" * 70_000], ids=["not JSON", "too long"])
-def test_progress_that_cannot_be_stored_is_refused(harness, progress):
-    service = running(harness, lambda session, _: jobs.checkpoint(session, progress), attempts=1)
+def test_progress_that_cannot_be_stored_fails_the_job_at_once(harness, progress):
+    service = running(harness, lambda session, _: jobs.checkpoint(session, progress))
     service.advance()
-    assert service.sql("SELECT FROM worker_jobs WHERE last_error LIKE 'CannotStore: a job''s progress%%'") == [()]
+    assert service.sql("SELECT state FROM worker_jobs WHERE last_error LIKE 'CannotStore: a job''s progress%%'") == [
+        ("failed",)
+    ]

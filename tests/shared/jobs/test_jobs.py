@@ -1,7 +1,6 @@
 """Jobs on a real database, with the harness's clock."""
 
 import asyncio
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
@@ -9,13 +8,11 @@ import psycopg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
-from sqlalchemy.exc import DBAPIError
 
 from shared import jobs
 from shared.database import execute
 from shared.jobs import Worker, claims, repairs
 from shared.jobs.schedules import Schedule
-from shared.runner.work import PORTION_SECONDS
 from shared.runtime.retention import purge_batch
 from tests.shared.lab import RECEIVER
 from tests.shared.lab.receiver import acts
@@ -37,6 +34,16 @@ def add(service, *chores, **options):
                 jobs.add(session, Chore(name=chore) if isinstance(chore, str) else chore, **options)
 
     service.call(in_one_transaction)
+
+
+def claim_once(service):
+    """Runs what one claim takes."""
+
+    async def claim_and_finish(_):
+        await service._scheduler.claim(service._jobs)
+        await asyncio.gather(*service._scheduler.tasks)
+
+    service.call(claim_and_finish)
 
 
 def cancel(service, key):
@@ -143,7 +150,10 @@ def test_run_that_loses_its_lease_leaves_no_effect(harness, rival):
                 assert await jobs.cancel(other, "k")
         else:
             await service.database.query("UPDATE worker_jobs SET leased_until = now() - interval '1 s'")
-            assert await claims.claim_abandoned(service.database, {Chore.type: 1}, [], suspects=False)
+            await claims.take_back_abandoned(service.database, [])
+            assert await claims.lease(
+                service.database, service._jobs.work, [claims.Wanted(Chore.type, 1)], suspects=False
+            )
 
     service = harness("receiver", worker=worker)
     add(service, "a", key="k")
@@ -181,7 +191,7 @@ def test_attempts_share_an_id_back_off_to_hours_and_end_in_a_failed_job(harness)
 
 
 def test_every_mistake_is_as_harmless_in_a_job_as_in_a_handler(receiver, monkeypatch):
-    monkeypatch.setattr("shared.runner.executor.AFTER_OUTAGE_SECONDS", 3600)
+    monkeypatch.setattr("shared.runner.executor.PAUSE_SECONDS", 3600)
     outcomes = acts.OUTCOMES | {"hang": ("retrying", (), "longer than 2 s")}
     add(receiver, *(Chore(name=act, act=act) for act in outcomes))
     receiver.advance(MINUTE)
@@ -210,7 +220,7 @@ def test_concurrency_bounds_a_type_which_holds_no_connection_before_its_first_st
 
     @worker.on(Other)
     async def other(session, chore):
-        peaks.append(service._jobs.call_databases[0].engine.pool.checkedout())
+        peaks.append(service._scheduler.pool.engine.pool.checkedout())
         other_has_run.set()
 
     service = harness("receiver", worker=worker)
@@ -259,32 +269,6 @@ def test_job_that_meets_a_locked_row_backs_off_and_uses_no_attempt(harness, data
     assert (len(calls) <= 6, service.job_states()) == (True, ["done"])
 
 
-async def wait_in_a_long_queue(session, chore):
-    # Stands for many waits in a row, none of which reaches the limit.
-    await execute(session, "SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0")
-    await execute(session, "SELECT pg_advisory_xact_lock(1)")
-
-
-async def be_between_two_waits_at_the_end(session, chore):
-    await execute(session, "SET LOCAL lock_timeout = '3500ms'")
-    with suppress(DBAPIError):
-        async with session.begin_nested():
-            await execute(session, "SELECT pg_advisory_xact_lock(1)")
-    await asyncio.Event().wait()
-
-
-@pytest.mark.parametrize(("job", "seconds"), [(wait_in_a_long_queue, 0.5), (be_between_two_waits_at_the_end, 4)])
-def test_job_whose_time_goes_on_waiting_for_locks_uses_no_attempt(harness, database_server, job, seconds):
-    worker = Worker()
-    worker.on(Chore, seconds=seconds, attempts=1)(job)
-    service = harness("receiver", worker=worker)
-    add(service, "a")
-    with psycopg.connect(database_server.database_url(RECEIVER)) as holder:
-        holder.execute("SELECT pg_advisory_xact_lock(1)")
-        service.advance()
-    assert service.sql("SELECT state, attempts FROM worker_jobs") == [("retrying", 0)]
-
-
 def test_job_of_a_dead_process_goes_ahead_of_a_backlog(harness):
     worker, order = Worker(), []
 
@@ -294,19 +278,13 @@ def test_job_of_a_dead_process_goes_ahead_of_a_backlog(harness):
         if len(order) == 1:
             service.sql("UPDATE worker_jobs SET leased_until = now() WHERE payload ->> 'name' = 'abandoned'")
             await service._jobs.keep_up()
-            await asyncio.sleep(PORTION_SECONDS)
-
-    async def take_two(_):
-        for _ in range(2):
-            await service._jobs.claim_due()
-            await service._jobs.finish_calls()
 
     service = harness("receiver", worker=worker)
     add(service, "abandoned")
     service.sql("UPDATE worker_jobs SET state = 'running', leased_until = now() + interval '1 hour'")
     add(service, "backlog", "backlog")
-    service.call(take_two)
-    assert order == ["backlog", "abandoned"]
+    service.advance()
+    assert order == ["backlog", "abandoned", "backlog"]
 
 
 def test_job_that_asks_to_run_later_is_undone_and_uses_no_attempt(harness):
@@ -332,9 +310,25 @@ def test_job_that_asks_to_run_later_is_undone_and_uses_no_attempt(harness):
     assert service.job_states() == ["done", "retrying"]
 
 
+@pytest.mark.parametrize("seconds", [0, -5])
+def test_job_that_asks_to_run_again_at_once_waits_a_second(harness, seconds):
+    worker, times = Worker(), []
+
+    @worker.on(Chore)
+    async def ask_again(session, _):
+        times.extend(await execute(session, "SELECT worker_now()"))
+        if len(times) < 3:
+            raise jobs.RetryLater(timedelta(seconds=seconds))
+
+    service = harness("receiver", worker=worker)
+    add(service, "a")
+    service.advance(MINUTE)
+    assert [later - earlier >= timedelta(seconds=1) for (earlier,), (later,) in pairwise(times)] == [True, True]
+
+
 def test_job_that_is_cancelled_while_claimed_ahead_behind_a_slow_one_never_starts(harness, monkeypatch):
-    monkeypatch.setattr("shared.runner.work.PORTION_SECONDS", 60)
-    monkeypatch.setattr("shared.jobs.dispatcher.JobDispatcher.trusted_seconds", 0)
+    monkeypatch.setattr("shared.runner.work.AHEAD_SECONDS", 60)
+    monkeypatch.setattr("shared.runner.executor.AHEAD_SECONDS", 0)
     worker, started = Worker(), []
 
     @worker.on(Chore, concurrency=1)

@@ -10,12 +10,12 @@ from pydantic import Field
 from shared import jobs
 from shared.database import execute
 from shared.jobs import Job, RetryLater, Worker, limits, repairs
-from shared.jobs.claims import Wanted
 from shared.jobs.limits import SLACK_SECONDS, Limiter, Limits
 from shared.runner import work_types
 from shared.runner.choice import Choice
 from shared.settings import SettingsError
-from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
+from shared.testing.waiting import until
+from tests.shared.jobs.test_jobs import HOUR, MINUTE, add, claim_once
 from tests.shared.lab.receiver.handlers import Chore
 from tests.support import orderflow
 
@@ -60,13 +60,13 @@ def test_starts_are_spaced_with_no_burst_after_a_quiet_time_and_retries_count(ha
     assert (service.job_states(), [round(gap / 60) for gap in gaps[:-1]]) == (["done"] * 6, [1] * 10)
 
 
-def test_replicas_that_claim_at_the_same_moment_take_no_more_than_the_places(harness):
+def test_replicas_that_claim_at_the_same_moment_take_no_more_than_the_limit(harness):
     service, _ = mailer(harness)
     add(service, *mails(*"abcdefghijklmnopqrst"))
 
     async def race(_):
-        rivals = [Limiter(service.database, Mail.type, Limits(max_running=2)) for _ in range(4)]
-        return await asyncio.gather(*(rival.claim(Wanted(Mail.type, 10)) for rival in rivals))
+        rivals = [Limiter(service.database, service._jobs.work[Mail.type], Limits(max_running=2)) for _ in range(4)]
+        return await asyncio.gather(*(rival.claim(10, suspects=False) for rival in rivals))
 
     for _ in range(5):
         assert sum(len(claimed) for claimed, _ in service.call(race)) == 2
@@ -74,7 +74,7 @@ def test_replicas_that_claim_at_the_same_moment_take_no_more_than_the_places(har
         service.sql("UPDATE worker_jobs SET state = 'done', finished_at = now() WHERE state = 'running'")
 
 
-def test_jobs_of_a_dead_replica_keep_its_places_and_start_again_at_the_rate(harness):
+def test_jobs_of_a_dead_replica_count_as_running_and_start_again_at_the_rate(harness):
     service, starts = mailer(harness, max_running=3, max_per_second=4)
     add(service, *mails(*"abc"))
     service.sql("UPDATE worker_jobs SET state = 'running', open_runs = 1, leased_until = now() + '1 hour'")
@@ -92,8 +92,7 @@ def test_tenant_behind_a_flood_starts_with_the_first_claim(harness):
     service, starts = mailer(harness, max_per_second=1 / 3600, per="tenant")
     for tenant, count in (("before", 1), ("flood", 5 * limits.LABELS_PER_STEP), ("after", 1)):
         service.sql(_ADD_MANY, tenant, "scheduled", count)
-    service.call(lambda _: service._jobs.claim_due())
-    service.call(lambda _: service._jobs.finish_calls())
+    claim_once(service)
     assert sorted(tenant for tenant, _ in starts) == ["after", "before", "flood"]
 
 
@@ -104,6 +103,26 @@ def test_tenants_take_turns_however_many_there_are(harness, monkeypatch):
         service.sql(_ADD_MANY, "tenant-%s", "scheduled", 8)
     service.advance()
     assert (len(starts), len({tenant for tenant, _ in starts[:8]})) == (16, 8)
+
+
+def test_backlog_drains_when_a_release_raises_the_rate(harness, replica):
+    slow, _ = mailer(harness, max_per_second=1 / 3600)
+    add(slow, *mails(*"abc"))
+    slow.advance()
+    quick, starts = mailer(lambda _, worker: replica(worker=worker), max_per_second=10)
+    quick.advance(timedelta(seconds=1))
+    until("the backlog to drain", lambda: quick.advance() or len(starts) == 2, 10)
+
+
+def test_limit_holds_for_the_new_field_when_a_release_changes_per(harness):
+    running = []
+    service, starts = mailer(
+        harness, lambda *_: running.append(service.job_states().count("running")), max_running=1, per="tenant"
+    )
+    add(service, *mails(*"aaaaaa"))
+    service.sql("UPDATE worker_jobs SET per_value = md5(id::text)")
+    service.advance()
+    assert (len(starts), max(running)) == (6, 1)
 
 
 def test_jobs_go_on_when_a_release_drops_per(harness):
@@ -130,25 +149,17 @@ def test_hold_stops_the_type_or_the_one_tenant_until_then(harness, options, unhe
     assert service.job_states() == ["done"] * 3
 
 
-def test_resume_ends_a_tenants_hold_which_meanwhile_takes_no_place_from_others(harness, monkeypatch):
+def test_resume_ends_a_tenants_hold_which_meanwhile_takes_no_slot_from_others(harness):
     def be_refused_once(_, starts):
         if len(starts) == 1:
             raise RetryLater(HOUR, hold_type=True)
-
-    async def take_over_and_serve_others(_):
-        monkeypatch.setattr("shared.runner.executor.DRAIN_SECONDS", 0)
-        await service._jobs.keep_up()
-        await asyncio.sleep(0)
-        assert await service._jobs.claim_due()
-        await asyncio.wait(service._jobs._tasks, return_when=asyncio.FIRST_COMPLETED)
-        await service._jobs._drain()
 
     service, starts = mailer(harness, be_refused_once, concurrency=1, per="tenant")
     add(service, *mails("a", "a"))
     service.advance()
     service.sql("UPDATE worker_jobs SET state = 'running', leased_until = now() WHERE state = 'scheduled'")
     add(service, *mails("b"))
-    service.call(take_over_and_serve_others)
+    service.advance()
     service.call(lambda _: work_types.resume(service.database, "jobs", Mail.type))
     service.advance(MINUTE)
     assert [tenant for tenant, _ in starts] == ["a", "b", "a"]
@@ -186,9 +197,9 @@ def test_only_tenants_with_due_jobs_are_looked_at_and_adding_labels_them_as_the_
     assert service.sql("SELECT DISTINCT per_value FROM worker_jobs") == [("",)]
 
 
-@pytest.mark.parametrize("options", [{"concurrency": 1}, {"max_per_second": 1 / 60}])
+@pytest.mark.parametrize("options", [{"concurrency": 1}, {"max_running": 2}])
 def test_neither_new_jobs_nor_retries_wait_behind_a_backlog_of_the_other(harness, monkeypatch, options):
-    monkeypatch.setattr("shared.jobs.dispatcher.MAX_AHEAD", 1)
+    monkeypatch.setattr("shared.runner.work.AHEAD_SECONDS", 60)
     service, starts = mailer(harness, **options)
     for state in ("retrying", "scheduled"):
         service.sql(_ADD_MANY, state, state, 15)

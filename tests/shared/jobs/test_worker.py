@@ -52,7 +52,8 @@ def test_job_that_blocks_its_event_loop_for_longer_than_a_lease_runs_once(site):
 def test_job_that_kills_the_process_ends_failed_and_those_beside_it_do_not(site):
     for number in range(3):
         add(site, str(number), "dawdle")
-    add(site, "deadly", "kill_the_process")
+    # It has ten attempts, and is given five deaths.
+    add(site, "deadly", "kill_the_process", "long-chore.v1")
     receiver = site.spawn("receiver")
 
     def supervise():
@@ -64,7 +65,7 @@ def test_job_that_kills_the_process_ends_failed_and_those_beside_it_do_not(site)
 
     until("all to be settled", supervise, 120)
     assert site.sql("receiver", "SELECT state, attempts, last_error FROM worker_jobs WHERE attempts > 0") == [
-        ("failed", 2, "CannotHandle: the process died each time that this ran")
+        ("failed", 5, "CannotHandle: the process died each time that this ran")
     ]
     assert site.sql("receiver", "SELECT name FROM effects ORDER BY name") == [("0",), ("1",), ("2",)]
 
@@ -76,7 +77,9 @@ def test_outage_uses_no_attempt_and_sigterm_hands_back_what_does_not_finish(site
         until("its query", lambda: site.count("receiver", "pg_stat_activity WHERE wait_event = 'PgSleep'"))
         network.refusing = True
         network.cut()
-        until("the outage to be felt", lambda: any(each["task"] == "worker" for each in receiver.logged("interrupted")))
+        until(
+            "the outage to be felt", lambda: any(each["task"] == "scheduler" for each in receiver.logged("interrupted"))
+        )
         network.refusing = False
         await_jobs(site, "state = 'retrying' AND attempts = 0 AND open_runs = 0")
 
@@ -87,7 +90,7 @@ def test_outage_uses_no_attempt_and_sigterm_hands_back_what_does_not_finish(site
         assert receiver.stop(seconds=15) == 0
     assert site.sql("receiver", "SELECT state, attempts, run_at <= now() FROM worker_jobs ORDER BY state") == [
         ("done", 0, True),
-        ("retrying", 0, True),
+        ("scheduled", 0, True),
     ]
     assert site.sql("receiver", "SELECT name FROM effects") == [("nearly done",)]
 
@@ -95,10 +98,10 @@ def test_outage_uses_no_attempt_and_sigterm_hands_back_what_does_not_finish(site
 def test_process_with_its_worker_off_runs_no_job_but_tells_the_workers_of_its_release(site):
     [receiver] = site.start("receiver", worker_enabled=False)
     assert site.count("receiver", "work_types WHERE type = 'chore.v1' AND version <> ''") == 1
-    assert "worker" not in receiver.logged("started")[0]["tasks"]
+    assert "job types" in receiver.logged("started")[0]["tasks"]
 
 
-def test_rate_and_places_hold_over_three_replicas_through_a_kill(site):
+def test_rate_and_running_limit_hold_over_three_replicas_through_a_kill(site):
     first, *_ = site.start("receiver", "receiver", "receiver")
     for number in range(40):
         add(site, str(number), kind="paced-chore.v1")
@@ -112,7 +115,7 @@ def test_rate_and_places_hold_over_three_replicas_through_a_kill(site):
 
     until("all to be done", all_done)
     seen = [json.loads(name) for (name,) in site.sql("receiver", "SELECT name FROM effects")]
-    starts = sorted(each["claimed_at"] for each in seen if not each["was_taken_over"])
+    starts = sorted(each["claimed_at"] for each in seen)
     assert (len(seen), max(each["running"] for each in seen) <= 2) == (40, True)
     assert min(later - earlier for earlier, later in pairwise(starts)) > 0.1 - SLACK_SECONDS - 0.005
 

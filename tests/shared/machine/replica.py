@@ -1,4 +1,4 @@
-"""The real relay, consumer and executors of one process, moved one step at a time.
+"""The real relay, consumer and scheduler of one process, moved one step at a time.
 
 A list stands in for the broker, as a real one cannot be told what to deliver next. Each process is both the producer
 and the subscriber, on one database.
@@ -6,12 +6,14 @@ and the subscriber, on one database.
 
 import asyncio
 from contextlib import nullcontext
-from math import inf
 
 from shared.inbox.consumer import Consumer, _Deliveries
-from shared.inbox.dispatcher import InboxDispatcher
-from shared.jobs.dispatcher import JobDispatcher
+from shared.inbox.queue import InboxQueue
+from shared.jobs.queue import JobQueue
 from shared.outbox.relay import Relay
+from shared.runner.executor import Executor
+from shared.runner.pool import WorkPool
+from shared.runner.scheduler import Scheduler
 from tests.shared.lab import RECEIVER, SENDER
 from tests.shared.machine import work
 
@@ -61,24 +63,14 @@ class SteppedRelay(Relay):
         """The stand-in has its queue already."""
 
 
-class Stepped:
-    # A frozen call does not look at its lease first, so the token alone must stop it.
-    trusted_seconds = inf
-
-    async def _work_off(self, work, claimed, **options):
+class SteppedExecutor(Executor):
+    async def see_through(self, queue, claimed, **options):
         if not options:
             await self.replica.steps.pass_by("before the call", self.replica, claimed)
-        await super()._work_off(work, claimed, **options)
+        await super().see_through(queue, claimed, **options)
 
 
-class SteppedJobs(Stepped, JobDispatcher):
-    pass
-
-
-class SteppedHandlers(Stepped, InboxDispatcher):
-    async def gather(self):
-        """No more work arrives within a step."""
-
+class SteppedHandlers(InboxQueue):
     async def store(self, deliveries):
         await self.replica.steps.pass_by("before storing", self.replica)
         return await super().store(deliveries)
@@ -89,29 +81,29 @@ class Replica:
         self.world, self.steps, self.is_upgraded = world, world.steps, is_upgraded
         inbox, worker = work.register(self, world, is_upgraded=is_upgraded)
         self._relay = SteppedRelay(SENDER, world.settings, world.database)
-        handlers = SteppedHandlers(RECEIVER, inbox, world.settings, world.database, places=8)
-        self.executors = {"inbox": handlers, "jobs": SteppedJobs(worker, world.url, world.database)}
-        for executor in self.executors.values():
-            executor.replica = self
+        handlers, pool = SteppedHandlers(RECEIVER, inbox, world.settings, world.database), WorkPool(world.url, 100)
+        self.queues = {"inbox": handlers, "jobs": JobQueue(worker, world.database)}
+        self._scheduler = Scheduler(list(self.queues.values()), pool)
+        executor = self._scheduler._executor = SteppedExecutor(pool, None)
+        handlers.replica = executor.replica = self
         self._consumer = Consumer(RECEIVER, world.settings, handlers)
         self._connections, self._tasks = [], []
 
     def tasks(self):
-        calls = (task for executor in self.executors.values() for task in executor._tasks)
         # One that has raised stays listed, so that its error is seen.
-        return [task for task in (*self._tasks, *calls) if not task.done() or task.exception()]
+        return [task for task in (*self._tasks, *self._scheduler.tasks) if not task.done() or task.exception()]
 
     def unacknowledged(self):
         return [delivery.message for each in self._connections for delivery in each.unacknowledged]
 
     async def start(self):
-        for executor in self.executors.values():
-            await executor.types.report()
+        for queue in self.queues.values():
+            await queue.types.report()
         return self
 
     async def read_types(self):
-        for executor in self.executors.values():
-            await executor.types.read()
+        for queue in self.queues.values():
+            await queue.types.read()
 
     async def relay(self):
         await self._relay.backlog.sweep_step()
@@ -127,8 +119,8 @@ class Replica:
         self._tasks.append(asyncio.create_task(self._consumer._consume(connection, deliveries, connection.stop)))
 
     async def look_for_work(self, kind):
-        await self.executors[kind].keep_up()
-        await self.executors[kind].claim_due()
+        await self._scheduler.keep_up(self.queues[kind])
+        await self._scheduler.claim(self.queues[kind])
 
     async def die(self):
         """It records nothing, and the broker takes back what it has not acknowledged."""
@@ -136,6 +128,4 @@ class Replica:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self.world.queue += self.unacknowledged()
-        for executor in self.executors.values():
-            for database in executor.call_databases:
-                await database.close()
+        await self._scheduler.pool.close()

@@ -117,6 +117,8 @@ class Machine(RuleBasedStateMachine):
                     queue.remove(message)
         if batch:
             self.world.replicas[replica].consume(batch)
+            await self.world.look()
+            await self.world.replicas[replica].look_for_work("inbox")
 
     @rule(replica=replicas, is_later=st.booleans(), fault=faults(*CALL_FAULTS))
     @step
@@ -242,6 +244,8 @@ class Machine(RuleBasedStateMachine):
         self._one_effect_in_order()
         world = self.world
         assert not world.started_while_paused
+        leased = [name[0] for name, row in world.rows["inbox"].items() if row.token]
+        assert len(leased) == len(set(leased)), "two events of one aggregate are claimed at once"
         assert sum(isinstance(world.jobs[name], LimitedJob) for name in world.named("jobs", "running")) <= 1
         for name in world.named("jobs", "done"):
             assert world.count_effects(name) == world.jobs[name].parts, f"{name} is done without all its effects"
@@ -296,11 +300,9 @@ class Machine(RuleBasedStateMachine):
         if not any(replica.is_upgraded for replica in world.replicas):
             await world.restart(0, upgrade=True)
         await self.database.query("UPDATE worker_jobs SET run_at = now() WHERE state = 'scheduled'")
+        await self._every_message_makes_progress()
         for _ in range(MAX_ROUNDS):
-            await world.let_time_pass()
-            for replica in world.replicas:
-                await self._take_all_there_is(replica)
-            self.promises_hold()
+            await self._one_calm_round()
             if not (world.queue or any(world.named(table, *UNFINISHED, "ignored") for table in world.rows)):
                 return
             for kind, state in (("inbox", "failed"), ("inbox", "ignored"), ("jobs", "failed")):
@@ -309,6 +311,28 @@ class Machine(RuleBasedStateMachine):
             if not (world.queue or world.named("outbox", "pending")):
                 assert await self._skip_gaps(None, None) <= world.waived, "the gap is of nobody's making"
         raise AssertionError(f"it does not settle: {world.rows}")
+
+    async def _one_calm_round(self):
+        await self.world.let_time_pass()
+        for replica in self.world.replicas:
+            await self._take_all_there_is(replica)
+        self.promises_hold()
+
+    async def _every_message_makes_progress(self):
+        """With no repair at all, each is at last applied, ignored or failed, or has a reason to wait."""
+        for _ in range(MAX_ROUNDS):
+            await self._one_calm_round()
+            gaps_listed = await gaps.list_gaps(self.database, SENDER.source, None, None, after=("", 0), limit=1000)
+            blocks = [(gap.subject, gap.message_sequence) for gap in gaps_listed]
+            blocks += [(name[0], int(name[2:])) for name in self.world.named("inbox", "failed")]
+            unexplained = [
+                name
+                for name in self.world.named("inbox", "waiting", "retrying")
+                if not any(name[0] == subject and int(name[2:]) >= sequence for subject, sequence in blocks)
+            ]
+            if not unexplained:
+                return
+        raise AssertionError(f"these wait for no reason: {unexplained}")
 
     async def _crawl_backwards(self):
         """Delivers what is left, the newest first, and checks the promises at each point where a process could die."""
@@ -326,7 +350,9 @@ class Machine(RuleBasedStateMachine):
             await world.replicas[0].relay()
             await crawl()
         while world.queue:
-            world.replicas[len(world.queue) % 2].consume([world.queue.pop()])
+            (replica := world.replicas[len(world.queue) % 2]).consume([world.queue.pop()])
+            await crawl()
+            await replica.look_for_work("inbox")
             await crawl()
         world.steps.fault = None
 

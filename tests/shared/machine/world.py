@@ -12,7 +12,7 @@ from tests.shared.machine.steps import Steps
 
 _TABLES = "effects outbox_messages outbox_positions inbox_messages inbox_positions worker_jobs worker_limits work_types"
 
-# Leases and back-offs end. What is parked or scheduled for much later stays, as the code must bring that back itself.
+# Leases and back-offs end. What is scheduled for much later stays.
 _TIME_PASSES = """
 WITH outbox AS (UPDATE outbox_messages SET available_at = now() WHERE state = 'pending'),
 inbox AS (UPDATE inbox_messages SET next_attempt_at = now() WHERE next_attempt_at < now() + '5 minutes')

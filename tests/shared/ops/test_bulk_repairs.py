@@ -5,7 +5,6 @@ import json
 import pytest
 
 from shared.ids import new_id
-from shared.inbox.store import EVENTS_PER_LANE
 from shared.testing.waiting import until
 from tests.shared.lab import BatchedNote, Note, note
 from tests.support import bearer, insert_event, problem
@@ -108,7 +107,7 @@ def test_choice_that_is_too_wide_or_unknown_is_refused(pair):
     problem(pair.receiver.http.post("/ops/jobs/pause", json={"type": "chore"}), 404)
 
 
-@pytest.mark.parametrize(("kind", "length"), [(Note, 8), (BatchedNote, EVENTS_PER_LANE + 20)])
+@pytest.mark.parametrize(("kind", "length"), [(Note, 8), (BatchedNote, 8)])
 def test_ignored_messages_are_applied_once_each_and_in_order(pair, kind, length):
     # They arrive under a type with no handler, and then get the type that a new release would handle.
     sequences = range(length, 0, -1)

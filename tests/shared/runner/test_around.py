@@ -4,6 +4,7 @@ import re
 from contextlib import asynccontextmanager, suppress
 
 import pytest
+from sqlalchemy.exc import IntegrityError
 
 from shared import jobs
 from shared.database import execute
@@ -65,6 +66,32 @@ def test_tenant_holds_after_a_checkpoint_and_for_the_last_flush(for_tenants):
     add(service, "a", origin=Origin(baggage={"tenant": "a"}))
     service.advance()
     assert (seen, service.job_states()) == (["first", "of a"], ["done"])
+
+
+@pytest.mark.parametrize("after_a_checkpoint", [False, True])
+@pytest.mark.parametrize("in_a_flush", [False, True])
+def test_tenant_holds_after_the_codes_own_rollback(for_tenants, after_a_checkpoint, in_a_flush):
+    worker = Worker()
+
+    @worker.on(Chore, attempts=1)
+    async def insert_or_update(session, _):
+        if after_a_checkpoint:
+            await jobs.checkpoint(session, 1)
+        try:
+            if in_a_flush:
+                session.add(Notebook(subject="of a"))
+                await session.flush()
+            await execute(session, "INSERT INTO notebooks VALUES ('of a')")
+        except IntegrityError:
+            await session.rollback()
+            await execute(session, "UPDATE notebooks SET event_count = 7")
+
+    service = for_tenants(worker=worker)
+    add(service, "a", origin=Origin(baggage={"tenant": "a"}))
+    service.advance()
+    assert service.job_states() == ["done"]
+    service.sql("ALTER TABLE notebooks DISABLE ROW LEVEL SECURITY")
+    assert service.sql("SELECT subject, event_count FROM notebooks ORDER BY 1") == [("of a", 7), ("of b", 0)]
 
 
 def test_around_knows_the_call_and_cannot_swallow_its_error(harness):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from typing import Annotated
 
 import pytest
@@ -27,7 +26,7 @@ EMPTY = "DELETE FROM inbox_messages; DELETE FROM inbox_positions; DELETE FROM ou
 
 @pytest.fixture(autouse=True)
 def _no_retry_during_a_test(monkeypatch):
-    monkeypatch.setattr(executor, "AFTER_OUTAGE_SECONDS", 3600)
+    monkeypatch.setattr(executor, "PAUSE_SECONDS", 3600)
 
 
 def among_good(bad, kind=Note):
@@ -192,20 +191,6 @@ def test_handler_that_hangs_uses_an_attempt_and_holds_up_no_other(harness, act, 
     assert re.fullmatch(
         rf"TimeoutError: it took longer than 1 s, and was at line \d+ of {acts.__name__}, in {act}", error
     )
-
-
-def test_error_that_arrives_after_the_time_is_up_counts_as_a_time_out(harness):
-    inbox = Inbox()
-
-    @inbox.on(Note)
-    async def outlast_the_executors_timer(session, _):
-        time.sleep(1)  # noqa: ASYNC251
-        raise ConnectionError("as when the server's own limit is noticed first")
-
-    receiver = harness("receiver", inbox=inbox, handler_seconds=1, handler_attempts=1)
-    receiver.deliver(note("late"))
-    state, attempts, error = rows(receiver)["late"]
-    assert (state, attempts, error.partition(",")[0]) == ("failed", 1, "TimeoutError: it took longer than 1 s")
 
 
 def test_one_failure_makes_no_other_handler_run_again(harness):

@@ -11,6 +11,7 @@ from shared.database import execute
 from shared.inbox import Inbox
 from shared.jobs import Worker
 from shared.runner import claims
+from shared.runner.pool import WorkPool
 from shared.testing.postgres import query
 from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
@@ -82,11 +83,82 @@ def test_renewing_the_lease_of_a_serializable_call_does_not_make_it_fail(run):
     async def outlast_a_renewal(session, _):
         await session.connection(execution_options=SERIALIZABLE)
         if not calls:
-            for executor in (run.service._handlers, run.service._jobs):
-                await claims.renew(run.service.database, executor.table, list(executor.in_hand))
+            await execute(session, "SELECT 1")
+            for queue in run.service._scheduler.queues:
+                await claims.renew(run.service.database, queue.table, list(queue.in_flight))
         calls.append(await execute(session, "SELECT 1"))
 
     assert (states(run(outlast_a_renewal, "a")), len(calls)) == (["done"], 1)
+
+
+def test_first_statement_may_set_the_isolation_level_and_the_lease_is_then_held(run):
+    levels = []
+
+    async def choose_in_sql(session, _):
+        await session.exec(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
+        await session.exec(text("SET LOCAL search_path = pg_catalog"))
+        levels.extend(await execute(session, "SELECT current_setting('transaction_isolation')"))
+        for queue in run.service._scheduler.queues:
+            await claims.renew(run.service.database, queue.table, list(queue.in_flight))
+
+    assert (states(run(choose_in_sql, "a")), levels) == (["done"], [("serializable",)])
+
+
+@pytest.mark.parametrize("after_a_commit", [False, True])
+def test_lock_table_comes_before_the_snapshot(run, after_a_commit):
+    counts = []
+
+    async def lock_and_count(session, _):
+        await session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+        if after_a_commit:
+            await session.commit()
+        async with run.service.database.session() as other:
+            await execute(other, "INSERT INTO notebooks VALUES ('before the lock')")
+            locking = asyncio.create_task(session.exec(text("LOCK TABLE notebooks")))
+            while not run.service.sql("SELECT FROM pg_locks WHERE NOT granted"):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            await other.commit()
+        await locking
+        counts.extend(await execute(session, "SELECT count(*) FROM notebooks"))
+
+    assert (states(run(lock_and_count, "a")), counts) == (["done"], [(1,)])
+
+
+@pytest.mark.parametrize("fault", ["raise_key_error", "collide", "break_a_deferred_constraint", "commit_then_raise"])
+def test_call_that_fails_gives_its_connection_back_with_nothing_left_on_it(run, fault):
+    seen = set()
+
+    async def leave_things_and_fail(session, work):
+        seen.update(
+            await execute(
+                session,
+                "SELECT pg_backend_pid(), coalesce(current_setting('app.left', true), ''),"
+                " (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')",
+            )
+        )
+        await execute(session, "SELECT set_config('app.left', 'behind', false), pg_advisory_lock(1)")
+        await (acts.collide(session) if fault == "collide" else getattr(acts, fault)(session, work.name))
+
+    assert states(run(leave_things_and_fail, *"abc")) == ["failed"] * 3
+    assert [row[1:] for row in seen] == [("", 0)]
+
+
+def test_types_that_share_a_connection_each_have_their_own_time_limits(harness):
+    inbox, worker, seen = Inbox(), Worker(), []
+
+    @inbox.on(Note, seconds=4)
+    @worker.on(Chore, seconds=90)
+    async def look(session, _):
+        seen.extend(
+            await execute(session, "SELECT current_setting('statement_timeout'), current_setting('lock_timeout')")
+        )
+
+    service = harness("receiver", inbox, worker, work_pool_size=1)
+    for names in ("ab", "cd"):
+        service.deliver(*map(note, names))
+        add(service, *names)
+        service.advance()
+    assert seen == ([("5s", "1s")] * 2 + [("91s", "2s")] * 2) * 2
 
 
 def test_isolation_level_of_one_call_does_not_reach_the_next(run):
@@ -193,12 +265,9 @@ def test_call_on_a_silent_server_uses_no_attempt(harness, database_server):
         await execute(session, "SELECT")
 
     service = harness("receiver", worker=worker)
+    add(service, "a")
     with Proxy(database_server.postgres.port) as network:
-        [work] = service._jobs._work.values()
-        work.database = type(work.database)(
-            database_server.database_url(RECEIVER, network.port), 1, work.database.limits
-        )
-        add(service, "a")
+        service._scheduler._executor._pool = WorkPool(database_server.database_url(RECEIVER, network.port), 1)
         service.advance()
     assert service.sql("SELECT state, attempts FROM worker_jobs") == [("retrying", 0)]
 

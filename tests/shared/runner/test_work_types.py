@@ -7,13 +7,12 @@ import pytest
 
 from shared.database import execute
 from shared.inbox import Inbox, RetryLater
-from shared.inbox.messages import Message
 from shared.jobs import Worker
 from shared.refusals import NotFound
 from shared.runner import work_types
 from shared.runner.work_types import LIVE_SECONDS, WRITE_SECONDS
 from tests.shared.inbox.test_inbox import applied, story
-from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
+from tests.shared.jobs.test_jobs import HOUR, MINUTE, add, claim_once
 from tests.shared.lab import BatchedNote, Note, note
 from tests.shared.lab.receiver import acts
 from tests.shared.lab.receiver.handlers import Chore
@@ -86,20 +85,17 @@ def test_paused_events_wait_with_what_follows_them_and_are_applied_in_order(harn
     assert service.sql("SELECT DISTINCT state, attempts FROM inbox_messages") == [("processed", 0)]
 
 
-def test_event_that_a_slower_replica_parks_after_a_resume_is_woken_too(harness, replica):
-    slower, quicker = harness("receiver"), replica(handling(Note))
-    pause(slower, "inbox", Note)
-    for service in (slower, quicker):
-        service.deliver()
-    resume(quicker, "inbox", Note)
-    quicker.deliver()
-    slower.call(lambda _: slower._handlers.store([Message.parse(note("a"))]))
-    assert slower.inbox_states() == ["waiting"]
-    quicker.deliver()
-    assert applied(quicker) == ["a"]
+def test_event_that_the_last_release_has_parked_runs_after_a_resume(harness):
+    service = harness("receiver")
+    pause(service, "inbox", Note)
+    service.deliver(*story("a", "b"), note("unordered", sequence=None))
+    service.sql("UPDATE inbox_messages SET next_attempt_at = now() + '10 minutes' WHERE next_attempt_at IS NOT NULL")
+    resume(service, "inbox", Note)
+    service.deliver()
+    assert service.inbox_states() == ["processed"] * 3
 
 
-def test_events_in_hand_do_not_start_after_a_pause(harness):
+def test_claimed_events_do_not_start_after_a_pause(harness):
     inbox = Inbox()
 
     @inbox.on(Note)
@@ -135,7 +131,8 @@ def test_paused_jobs_wait_even_for_a_replica_that_has_not_heard_yet(harness):
     service = harness("receiver")
     add(service, "a")
     pause(service, "jobs", Chore)
-    assert not service.call(lambda _: service._jobs.claim_due())
+    claim_once(service)
+    assert service.sql("SELECT state, lease_token, leased_until FROM worker_jobs") == [("scheduled", None, None)]
     service.advance(HOUR)
     assert service.job_states() == ["scheduled"]
     resume(service, "jobs", Chore)
@@ -227,17 +224,6 @@ def test_tick_of_a_removed_schedule_goes_once_no_replica_has_it(harness, replica
     let_time_pass(new, for_all=False)
     new.advance()
     assert new.job_states() == []
-
-
-def test_tick_of_a_release_that_does_not_report_goes_only_when_nobody_runs_it(harness):
-    service = harness("receiver")
-    service.sql(
-        "INSERT INTO worker_jobs (id, type, payload, run_at) VALUES (gen_random_uuid(), 'schedule.old', '{}', now())"
-    )
-    service.advance(MINUTE / 2)
-    assert service.job_states() == ["scheduled"]
-    service.advance(MINUTE)
-    assert service.job_states() == []
 
 
 def test_handler_that_raises_is_tried_for_half_an_hour_and_at_least_once_a_minute(harness):

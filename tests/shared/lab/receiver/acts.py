@@ -19,7 +19,7 @@ from shared import outbox
 from shared.database import execute, staging
 from shared.inbox import CannotHandle
 from shared.runner.claims import LEASE_SECONDS
-from shared.runner.executor import UPKEEP_SECONDS
+from shared.runner.scheduler import UPKEEP_SECONDS
 from tests.shared.lab import Counter, Notebook, Receipt
 
 OUTCOMES = {}
@@ -194,6 +194,22 @@ async def recover_from_a_lock_and_give_up(session, name):
     raise CannotHandle("no good")
 
 
+@ends("failed", error="no good")
+async def give_up_on_a_lock(session, name):
+    try:
+        await execute(session, "DO $$ BEGIN RAISE lock_not_available; END $$")
+    except DBAPIError as error:
+        raise CannotHandle("no good") from error
+
+
+@ends("failed", error="through its session")
+async def commit_as_sql_after_a_local_rollback(session, name):
+    await session.commit()
+    await execute(session, "DO $$ BEGIN END $$")
+    await session.rollback()
+    await execute(session, "SELECT 1; /* /* */ select */ -- select\rCOMMIT")
+
+
 @ends("failed", error="through its session")
 async def roll_back_as_sql_then_write(session, name):
     with suppress(Exception):
@@ -363,16 +379,18 @@ async def take_a_second(session, name):
     await asyncio.sleep(1)
 
 
-async def take_two_seconds(session, name):
-    await asyncio.sleep(2)
-
-
 async def block_the_event_loop(session, name):
     time.sleep(LEASE_SECONDS + UPKEEP_SECONDS + 1)  # noqa: ASYNC251
 
 
 async def dawdle(session, name):
     await asyncio.sleep(0.1)
+
+
+async def wait_until_let_go(session, name):
+    """It goes on once there is a notebook "go"."""
+    while not await execute(session, "SELECT 1 FROM notebooks WHERE subject = 'go'"):  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
 
 
 async def lock_two_notebooks(session, name):

@@ -46,7 +46,7 @@ class LongHaul(Chore):
 
 _OBSERVE = """
 INSERT INTO effects (name) SELECT json_build_object(
-    'claimed_at', extract(epoch FROM leased_until), 'was_taken_over', open_runs > 1,
+    'claimed_at', extract(epoch FROM leased_until),
     'running', (SELECT count(*) FROM worker_jobs WHERE state = 'running'))
 FROM worker_jobs WHERE id = %(id)s
 """
@@ -68,6 +68,15 @@ async def write_many_rows(session, _):
         while await execute(session, "SELECT 1 FROM notebooks WHERE subject = %(n)s", n=str(done)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         await jobs.checkpoint(session, done := done + 10_000)
+
+
+# As many more types of job as this says.
+for number in range(int(os.getenv("RECEIVER_MORE_TYPES", 0))):
+
+    class Numbered(Chore):
+        type = f"numbered-{number}.v1"
+
+    worker.on(Numbered, seconds=600)(record)
 
 
 if cron := os.getenv("RECEIVER_CRON"):

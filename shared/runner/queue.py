@@ -1,0 +1,78 @@
+"""What the inbox and the jobs each give to the scheduler: which rows are due, and how a call sees them."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, Generic
+
+from opentelemetry.trace import Span
+from prometheus_client import Counter, Histogram
+from sqlmodel.ext.asyncio.session import AsyncSession
+
+from ..database import Database
+from ..origin import Origin
+from . import work_types
+from .claims import Claim, T, Table
+from .work import WorkType
+
+
+class Queue(ABC, Generic[T]):
+    table: ClassVar[Table]
+    kind: ClassVar[work_types.Kind]
+    # What the log calls one piece of this work, the counter of the attempts that it uses, and the times of its calls.
+    noun: ClassVar[str]
+    failures: ClassVar[Counter]
+    durations: ClassVar[Histogram]
+    advice_on_time_out: ClassVar[str] = ""
+
+    def __init__(self, database: Database, work: Iterable[WorkType], versions: Mapping[str, str]) -> None:
+        self.database = database
+        self.work = {name: each for each in work for name in each.contracts}
+        self.types = work_types.KnownTypes(database, self.kind, versions)
+        self.in_flight: set[Claim[T]] = set()
+        self.next_look = self.next_upkeep = 0.0
+        self.types_with_suspects: list[str] = []
+        # The scheduler waits for this, and gives all its queues the same one.
+        self.changed = asyncio.Event()
+
+    def look_within(self, seconds: float = 0) -> None:
+        """There may be something to claim by then."""
+        self.next_look = min(self.next_look, time.monotonic() + seconds)
+        self.changed.set()
+
+    @abstractmethod
+    async def claim(self, room: Mapping[WorkType, int], *, suspects: bool) -> list[Claim[T]]:
+        """Leases up to so many due rows of each type, the oldest first."""
+
+    @abstractmethod
+    async def keep_up(self) -> None:
+        """Makes due what a dead process has left, and does whatever else is needed now and then."""
+
+    async def follow_up(self) -> None:
+        """Makes due what has been waiting for the calls that have ended."""
+
+    def release(self, claimed: Sequence[Claim[T]]) -> None:
+        self.in_flight.difference_update(claimed)
+        self.look_within()
+
+    async def hold(self, claim: Claim[T], seconds: float) -> None:
+        await work_types.hold(self.database, self.kind, claim.type, seconds)
+
+    @abstractmethod
+    def prepare(self, session: AsyncSession, claimed: Sequence[Claim[T]], origins: Sequence[Origin]) -> object:
+        """The function's second argument. It is part of the call, as a contract's validators are the service's code."""
+
+    @abstractmethod
+    def back_off(self, attempts: int) -> float:
+        """The seconds to wait after so many attempts."""
+
+    @abstractmethod
+    def span_of(self, claim: Claim[T]) -> Span: ...
+
+    def log_fields(self, claim: Claim[T]) -> dict[str, object]:
+        fields = {"type": claim.type, "subject": claim.subject, "traceparent": claim.traceparent}
+        return {f"{self.noun}_id": claim.own_id, **fields, **claim.origin.fields()}
+
+    @abstractmethod
+    def report_done(self, done: Sequence[Claim[T]]) -> None: ...
