@@ -42,8 +42,7 @@ class Fork:
 
     def remove_example(self):
         """Returns the folder with what was there before."""
-        done = orderflow("remove-example", cwd=self.root, env=self.env)
-        assert done.returncode == 0, done.stderr
+        done = self.run_line("orderflow remove-example")
         # The original is installed too, and would otherwise stand in for a package that was removed.
         for package in ("order_service", "warehouse_service"):
             (self.root.parent / f"{package}.py").write_text("raise ImportError('it was removed')\n")

@@ -9,7 +9,6 @@ import yaml
 
 from orderflow.shop.drills.catalogue import all_drills
 from orderflow.shop.removal import PATHS
-from orderflow.shop.removal.markers import without_marked
 from shared.testing.binaries import fetch
 from tests.support import ROOT
 from tests.test_dependencies import imported, names
@@ -54,7 +53,7 @@ def assert_absent(pattern, files):
     lines = [
         f"{name}: {line}" for name, text in files.items() for line in text.splitlines() if re.search(pattern, line)
     ]
-    assert not lines, "\n".join(["mark or reword these (see orderflow/shop/removal/markers.py):", *lines])
+    assert not lines, "\n".join(["reword these, or move them to a folder of the example:", *lines])
 
 
 def dead_links(root):
@@ -78,9 +77,8 @@ def test_no_link_is_dead_with_or_without_the_example(left):
     # The command would leave only the words of such a link, in a sentence that leads nowhere.
     pages = {name: (ROOT / name).read_text() for name in texts(left.root) if name.endswith(".md")}
     del pages["README.md"]
-    unmarked = {name: without_marked(text, is_markdown=True) for name, text in pages.items()}
     targets = "|".join(re.escape(path.removeprefix("docs/")) for path in PATHS)
-    assert_absent(rf"\]\((\.\./|docs/)?({targets})", unmarked)
+    assert_absent(rf"\]\((\.\./|docs/)?({targets})", pages)
 
 
 def test_every_command_and_target_that_is_named_exists(left):
@@ -96,7 +94,7 @@ def test_every_command_and_target_that_is_named_exists(left):
 
 def test_nothing_speaks_of_what_has_gone(left):
     files = texts(left.root)
-    assert_absent(r"<!-- /?example -->|^\s*# /?example$", files)
+    assert_absent(r"(<!--|#) /example", files)
     assert_absent("|".join(rf"(?<![\w/!]){re.escape(path)}\b" for path in PATHS), files)
     prose = {name: text for name, text in files.items() if not name.endswith(".py")}
     drills = "|".join(name for name in all_drills() if "-" in name)
@@ -135,6 +133,15 @@ def test_own_service_can_still_be_deployed_and_so_can_the_next(left, tmp_path):
     assert [each["targets"] for each in scrape["static_configs"]] == [["ledger:8000"], ["mail:8000"]]
 
 
+def test_readme_becomes_a_short_one_unless_it_is_the_users_own(left, tmp_path):
+    assert "shop" in (left.saved / "README.md").read_text()
+    assert "shop" not in (left.root / "README.md").read_text()
+    fork = Fork(tmp_path)
+    (fork.root / "README.md").write_text("# Ours")
+    fork.remove_example()
+    assert (fork.root / "README.md").read_text() == "# Ours"
+
+
 def test_deleted_files_can_be_had_back_and_a_second_run_does_nothing(left):
     assert (left.saved / "tests/system/mine.txt").read_text() == "not committed"
     before = left.files()
@@ -155,22 +162,3 @@ def test_it_refuses_and_changes_nothing_while_the_example_is_needed(tmp_path):
     assert "report.py imports shared.contracts.reservations" in refusal()
     fork.run_line("orderflow new-service ledger --subscribes-to order")
     assert "ledger subscribes to the example's order" in refusal()
-
-
-@pytest.mark.parametrize(
-    ("marked", "expected"),
-    [
-        ("One. «Two,\nthree.» Four «(five)».\n", "One. Four.\n"),
-        ("One.\n\n«\n## Two\n\nThree.\n»\n\nFour.\n", "One.\n\nFour.\n"),
-        ("- a\n«\n- b\n»\n- c\n", "- a\n- c\n"),
-        ("| a | «b» |\n|---|---|\n| «c» | d |\n| e \\| f | g |\n", "| a |\n|---|\n| e \\| f |\n"),
-    ],
-)
-def test_text_closes_up_around_what_is_marked(marked, expected):
-    marked = marked.replace("«", "<!-- example -->").replace("»", "<!-- /example -->")
-    assert without_marked(marked, is_markdown=True) == expected
-
-
-def test_comment_that_merely_says_example_takes_nothing():
-    text = "# example\nmine\n# example\ntheirs\n# /example\n"
-    assert without_marked(text, is_markdown=False) == "# example\nmine\n"

@@ -15,7 +15,6 @@ from pathlib import Path
 from orderflow.console import SERVICES, fail, out
 from orderflow.scaffold import lists, project_root, tidy, write_all
 from orderflow.shop.removal.entries import CONTRACTS, PACKAGES, without_entries
-from orderflow.shop.removal.markers import without_marked
 from shared import PROJECT
 from shared.topology import topic_of
 
@@ -40,10 +39,7 @@ def run() -> None:
         text = changed.get(path) or _text_of(path)
         if path.suffix == ".py" and (module := _import_of_the_example(text)):
             fail(f"nothing was changed: {path.relative_to(root)} imports {module}, which is the example's")
-        if (
-            path.suffix == ".md"
-            and (unlinked := _without_dead_links(path, without_marked(text, is_markdown=True), gone)) != text
-        ):
+        if path.suffix == ".md" and (unlinked := _without_dead_links(path, text, gone)) != text:
             changed[path] = unlinked
     # A README that has no link into the example is already the user's own.
     if (readme := root / "README.md") in changed:
