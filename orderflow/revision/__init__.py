@@ -25,36 +25,24 @@ MAX_MESSAGE_LENGTH = 100
 # A table that is rewritten gets a new file.
 _TABLE_FILES = "SELECT relname, relfilenode FROM pg_class WHERE relkind = 'r'"
 
-_IMPORTS = {
-    "sa.": "import sqlalchemy as sa",
-    "op.": "from alembic import op",
-    "postgresql.": "from sqlalchemy.dialects import postgresql",
-    "ColumnType.": "from alembic_postgresql_enum import ColumnType",
-    "TableReference(": "from alembic_postgresql_enum import TableReference",
-    "TableIndex(": "from alembic_postgresql_enum.sql_commands.indexes import TableIndex",
-}
-
+# `tidy` takes out the imports that are not used.
 _FILE = '''"""{message}"""
 
-{imports}
+import sqlalchemy as sa
+from alembic import op
+from alembic_postgresql_enum import ColumnType, TableReference
+from alembic_postgresql_enum.sql_commands.indexes import TableIndex
+from sqlalchemy.dialects import postgresql
 
 revision = "{revision}"
 down_revision = {previous}
 # Every step is safe to run twice, so `migrate` starts it again by itself. Take this out if you add one that is not.
 repeatable = True
-{helper}
+
 
 def upgrade() -> None:
 {operations}
 '''
-
-
-_LACKS = """
-def lacks(table: str, name: str) -> bool:
-    constraints = "SELECT conname FROM pg_constraint WHERE conrelid = quote_ident(:table)::regclass"
-    names = sa.text(f"{constraints} UNION SELECT indexname FROM pg_indexes WHERE tablename = :table")
-    return name not in op.get_bind().scalars(names, {"table": table}).all()
-"""
 
 
 def write(service: Service, message: str, *, allow_drop: bool) -> None:
@@ -116,11 +104,8 @@ def _save(service: Service, message: str, operations: str) -> Path:
     numbers = [int(each) for each in known if re.fullmatch(r"[0-9]{1,11}", each)]
     revision = f"{max([len(known), *numbers]) + 1:04}"
     words = "_".join(re.findall(r"[a-z0-9]+", message.lower())[:6]) or "change"
-    helper = _LACKS if "if lacks(" in operations else ""
     text = _FILE.format(
         message=message.replace("\\", "\\\\").replace('"', r"\""),
-        imports="\n".join(line for sign, line in _IMPORTS.items() if sign in helper + operations),
-        helper=helper,
         revision=revision,
         # Following all the heads merges them.
         previous=repr(heads[0] if len(heads) == 1 else tuple(heads)),

@@ -39,10 +39,6 @@ class Draft:
     def alter(self, table: str, *actions: str, alone: bool = False) -> None:
         self.add(f"ALTER TABLE {self.quote(table)} {', '.join(actions)}", table, alone=alone)
 
-    def only_if_lacking(self, table: str, name: str) -> None:
-        """Makes the last step safe to run twice, where SQL has no IF NOT EXISTS for it."""
-        self.steps[-1].code = f"if lacks({table!r}, {name!r}):\n    {self.steps[-1].code}"
-
     def on_failure(self, statement: str) -> None:
         """Undoes what the last step was to complete."""
         step = self.steps[-1]

@@ -7,6 +7,11 @@ from orderflow.revision import cautions
 from orderflow.revision.draft import Draft
 from orderflow.revision.shapes import Rule
 
+# RENAME has no IF EXISTS. In a second run the old name is gone, or the new one is taken.
+_UNLESS_RENAMED = (
+    "DO $$ BEGIN {}; EXCEPTION WHEN undefined_object OR undefined_table OR duplicate_object OR duplicate_table"
+    " THEN NULL; END $$"
+)
 _TARGET = re.compile(r" REFERENCES .*?\)")
 
 
@@ -26,8 +31,7 @@ class RuleChanges:
             self._obsolete.remove(old)
             kept.add((rule.table, rule.name if rule.name in given else old.name))
             if rule.name in given and old.name != rule.name:
-                self._rename(old, rule.name)
-                self._draft.only_if_lacking(rule.table, rule.name)
+                draft.add(_UNLESS_RENAMED.format(self._renaming(old, rule.name)), rule.table)
         self._added = [_under_another_name(rule) if (rule.table, rule.name) in kept else rule for rule in self._added]
 
     def drop_obsolete(self, *, with_index: bool) -> None:
@@ -39,13 +43,18 @@ class RuleChanges:
 
     def add_new(self) -> None:
         replaced = {new: old for new in self._added for old in self._obsolete if _is_replaced(old, new)}
-        if any(rule.index_body and rule.kind != "INDEX" for rule in self._added):
-            # A second run may build a unique index anew, to which the first has already pointed a foreign key.
-            for rule in (each for each in self._added if each.kind == "FOREIGN KEY" and each not in replaced):
+        # A second run builds these anew, after the first may have pointed a foreign key at one.
+        old_tables = self._draft.old_tables
+        keys = [new for new in self._added if new.kind == "UNIQUE" or (new.index_body and new.table in old_tables)]
+        for rule in (each for each in self._added if each not in replaced):
+            if any(f" REFERENCES {key.table}(" in rule.definition.replace('"', "") for key in keys):
                 self._drop(rule)
         # A foreign key comes after the unique index that it points to.
         for rule in sorted(self._added, key=lambda rule: not rule.index_body):
-            self._add(rule, replaced.get(rule))
+            if rule.table in old_tables:
+                self._add_under_traffic(rule, replaced.get(rule))
+            else:
+                self._add_to_new_table(rule)
 
     def require(self, table: str, name: str) -> None:
         """With a valid check that says the same, PostgreSQL need not search the table while it is locked."""
@@ -54,22 +63,18 @@ class RuleChanges:
         self._draft.alter(table, f"ALTER {self._quote(name)} SET NOT NULL", alone=True)
         self._drop(check)
 
-    def _rename(self, rule: Rule, name: str, *, alone: bool = False) -> None:
-        old, new = self._quote(rule.name), self._quote(name)
+    def _renaming(self, rule: Rule, name: str) -> str:
+        table, old, new = map(self._quote, (rule.table, rule.name, name))
         if rule.is_index:
-            self._draft.add(f"ALTER INDEX {old} RENAME TO {new}", alone=alone)
-        else:
-            self._draft.alter(rule.table, f"RENAME CONSTRAINT {old} TO {new}", alone=alone)
+            return f"ALTER INDEX {old} RENAME TO {new}"
+        return f"ALTER TABLE {table} RENAME CONSTRAINT {old} TO {new}"
 
-    def _add(self, rule: Rule, old: Rule | None) -> None:
+    def _add_to_new_table(self, rule: Rule) -> None:
         name = self._quote(rule.name)
-        if rule.table in self._draft.old_tables:
-            self._add_under_traffic(rule, old)
-        elif rule.is_index:
+        if rule.is_index:
             self._draft.add(f"CREATE {rule.kind} IF NOT EXISTS {name} {rule.definition}")
         elif rule.kind != "PRIMARY KEY":
-            self._draft.alter(rule.table, f"ADD CONSTRAINT {name} {rule.definition}")
-            self._draft.only_if_lacking(rule.table, rule.name)
+            self._draft.alter(rule.table, self._dropping(rule), f"ADD CONSTRAINT {name} {rule.definition}")
 
     def _add_under_traffic(self, rule: Rule, old: Rule | None) -> None:
         """The rule that it replaces holds until this one does, so this one is built under another name."""
@@ -98,7 +103,7 @@ class RuleChanges:
             drops = sorted({self._dropping(rule), self._dropping(old or rule)})
             self._draft.alter(rule.table, *drops, constraint, alone=True)
         elif old:
-            self._rename(built, rule.name, alone=True)
+            self._draft.add(self._renaming(built, rule.name), alone=True)
 
     def _add_and_validate(self, rule: Rule) -> None:
         name, drop = self._quote(rule.name), self._dropping(rule)

@@ -65,9 +65,6 @@ def is_behind(scripts: ScriptDirectory, current: Collection[str], noted_lineage:
         return not current or lineage(scripts, current) != known
     applied = set((noted_lineage or "").split())
     if unknown <= applied and (lacking := set(scripts.get_heads()) - applied):
-        detail = (
-            f"The database has revision {min(unknown)}, which this release lacks, but not {min(lacking)}."
-            f" Put the file of {min(unknown)} back into the history."
-        )
-        raise Unavailable("not-migrated", detail)
+        found = f"The database has revision {min(unknown)}, which this release lacks, but not {min(lacking)}."
+        raise Unavailable("not-migrated", f"{found} Put the file of {min(unknown)} back into the history.")
     return False

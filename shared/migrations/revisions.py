@@ -63,6 +63,8 @@ def run_pending(history: History, connection: Connection, report: Report, accept
                 applied.add(script.revision)
                 driver.execute(f"COMMENT ON COLUMN {table}.version_num IS {sql.quote(' '.join(sorted(applied)))}")
                 progress.end()
+        # Alembic has no transaction to commit if the revision has called `commit()` itself.
+        connection.commit()
 
 
 def _run_statement(progress: Progress, report: Report, method: str, cursor: psycopg.Cursor[Any], *rest: object) -> bool:

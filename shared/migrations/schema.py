@@ -1,8 +1,6 @@
 """Checks and migrates a database. It has the history of the machinery's tables, and then a service's own, if any."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -19,7 +17,7 @@ from . import traffic
 from .history import SHARED, History, histories_of, history_of, is_behind
 from .revisions import run_pending
 
-__all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "migrate_shared", "only_migration"]
+__all__ = ["SHARED", "History", "check", "connect", "history_of", "migrate", "migrate_shared"]
 
 _MIGRATION_LOCK = 0x6F72_6465_7266
 # The lock lasts however long the migration takes, but not for hours after its machine has vanished.
@@ -65,37 +63,27 @@ def migrate(service: Service, url: str, report: traffic.Report = lambda _: None,
 
     With `again`, a revision that is half done runs from its first line even if it is not `repeatable`.
     """
-    with only_migration(service, url) as holder:
+    with connect(url) as holder:
+        check_version(driver_of(holder))
+        # This keeps other migrations off. It is a transaction's lock, so that it also holds behind PgBouncer.
+        # A concurrent index build waits for the end of any transaction that it has seen at work. So each try has a
+        # transaction of its own, and the one that gets the lock stays idle until all revisions have run.
+        while not holder.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})").scalar():
+            holder.rollback()
+            time.sleep(traffic.LOOK_EVERY_SECONDS)
+        holder.exec_driver_sql(_WHILE_IDLE)
+        _check_owner(service, holder.exec_driver_sql(f"SELECT {_owner_sql(service)}").scalar())
         for history in histories_of(service):
             _upgrade(history, url, report, {} if again else None)
         for history in histories_of(service):
             holder.exec_driver_sql(f"COMMENT ON TABLE {history.version_table} IS {sql.quote(service.name)}")
+        holder.commit()
         return ", ".join(holder.exec_driver_sql(history.standing_sql).scalar_one())
 
 
 def migrate_shared(service: Service, url: str) -> None:
     """Makes or upgrades only the machinery's tables. It neither reads nor writes `alembic_version`."""
     migrate(replace(service, package="", migrations=None), url)
-
-
-@contextmanager
-def only_migration(service: Service, url: str) -> Iterator[Connection]:
-    """Keeps other migrations off the database, which is this service's or nobody's.
-
-    Leave its connection idle meanwhile. A concurrent index build that meets a running statement waits for the end of
-    that statement's transaction, and this one ends only after the build.
-    """
-    with connect(url) as connection:
-        check_version(driver_of(connection))
-        # A transaction's lock, not a session's, so that it also holds behind PgBouncer. Each try has a transaction of
-        # its own, for the sake of an index that the holder may be building.
-        while not connection.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})").scalar():
-            connection.rollback()
-            time.sleep(traffic.LOOK_EVERY_SECONDS)
-        connection.exec_driver_sql(_WHILE_IDLE)
-        _check_owner(service, connection.exec_driver_sql(f"SELECT {_owner_sql(service)}").scalar())
-        yield connection
-        connection.commit()
 
 
 def _upgrade(history: History, url: str, report: traffic.Report, accepted: dict[str, int] | None) -> None:

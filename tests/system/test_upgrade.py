@@ -1,19 +1,29 @@
 """The code of earlier releases, taken from the history: what it stored opens, and the last one runs beside today's."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 from orderflow.shop.drills.scene import PLENTY, order_body
 from orderflow.shop.drills.shop import Shop
 from shared.contracts.orders import OrderCancelRequested
+from shared.contracts.services import SERVICES
+from shared.migrations import schema
+from shared.migrations.traffic import Stopped
 from shared.testing.harness import cloud_event
+from shared.testing.postgres import query
 from shared.testing.waiting import until
+from tests.shared.migrations.support import layout, migrate_with_a_cut_after_each_step
 from tests.support import ROOT, orderflow, run
 
 # One commit for each format of stored data.
-FORMATS = {1: "d65473100bf637ee98ed7ba94a9463da98215a84", 2: "e11ceb4789898e09eb9b0f1a3552aef892622f21"}
-LAST_RELEASE = FORMATS[2]
+FORMATS = {
+    1: "d65473100bf637ee98ed7ba94a9463da98215a84",
+    2: "e11ceb4789898e09eb9b0f1a3552aef892622f21",
+    3: "4f9d392e949a5187278d95fba33cadd934678007",
+}
+LAST_RELEASE = FORMATS[3]
 NAMES = ("orders", "warehouse")
 
 
@@ -22,6 +32,8 @@ def checked_out(commit, folder):
     if run("git", "archive", f"--output={folder}/code.tar", commit, cwd=ROOT, check=False).returncode:
         pytest.fail(f"This clone lacks an earlier release. Run: git fetch origin {commit}", pytrace=False)
     run("tar", "-xf", "code.tar", cwd=folder)
+    with (folder / "shared/__init__.py").open("a") as code:
+        code.write("""\nprint('{"event": "an earlier release"}', flush=True)\n""")
     return folder
 
 
@@ -67,13 +79,13 @@ def audit(deployment):
 
 def version_of(replica):
     """Told by the code that runs, as the installed metadata is today's for all."""
-    return "today" if "handlers" in replica.logged("started")[0]["tasks"] else "earlier"
+    return "earlier" if replica.logged("an earlier release") else "today"
 
 
 @pytest.mark.parametrize("commit", FORMATS.values(), ids=[f"format {number}" for number in FORMATS])
 def test_what_a_release_stored_and_queued_settles_after_an_upgrade(deployment, tmp_path, commit):
     released = checked_out(commit, tmp_path / "released")
-    # Format 2 stores a timer for each reservation.
+    # From format 2 on there is a timer for each reservation.
     deployment.defaults["reservation_seconds"] = 3600
     migrate(deployment, released, from_nothing=True)
     with code_in(released, deployment):
@@ -150,3 +162,59 @@ def test_last_release_keeps_running_on_the_new_schema_and_shares_the_work_with_t
     assert all(replica.logged("job done") for replica in (old[0], new[0]))
     assert len(shop.calls) == scene.count("orders", "worker_jobs")
     assert scene.sql("warehouse", "SELECT reserved FROM stock") == [(1,)]
+
+
+def test_todays_revisions_make_what_the_released_ones_did_even_after_a_kill_at_any_step(
+    database_server, tmp_path, monkeypatch
+):
+    released, orders = checked_out(LAST_RELEASE, tmp_path / "released"), SERVICES["orders"]
+    url = empty_database(database_server)
+    assert orderflow("migrate", "orders", cwd=released, env=old_code(released, url)).returncode == 0
+    schema.migrate(orders, url)
+    expected = layout(url)
+    migrate_with_a_cut_after_each_step(orders, empty_database(database_server), monkeypatch)
+    assert layout(url) == expected
+
+
+def test_database_that_the_last_release_left_half_migrated_has_a_way_on(database_server, tmp_path):
+    released, orders = checked_out(LAST_RELEASE, tmp_path / "released"), SERVICES["orders"]
+    url = empty_database(database_server)
+    own = released / "migrations/orders"
+
+    def fail_in_the_last_release():
+        assert orderflow("migrate", "orders", cwd=released, env=old_code(released, url)).returncode == 1
+
+    # One of the project's revisions, with a half-built index and two columns that were added before it.
+    shared = released / "shared/migrations/versions/0007_what_the_console_reads.py"
+    shared.write_text(shared.read_text() + "\n        op.execute('SELECT 1 / 0')")
+    fail_in_the_last_release()
+    as_postgres = database_server.postgres.url("orders")
+    query(as_postgres, "UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'outbox_discarded'::regclass")
+    query(url, "UPDATE shared_version_progress SET row_count = NULL WHERE invalid_before IS NOT NULL")
+    schema.migrate(orders, url)
+    assert query(url, "SELECT 1 FROM pg_index WHERE NOT indisvalid") == []
+
+    # One of a fork's own, with a write of which that release kept no note.
+    query(url, "INSERT INTO prices VALUES ('USD', 'MUG', 5)")
+    write = "    op.execute('UPDATE prices SET unit_price_minor = unit_price_minor * 100 RETURNING sku')\n"
+    head = "from alembic import op\nrevision, down_revision = 'cents', '0004'\ndef upgrade():\n"
+    block = "    with op.get_context().autocommit_block():\n        op.execute('ALTER TABLE gate ADD a text')\n"
+    (own / "cents.py").write_text(head + write + block)
+    fail_in_the_last_release()
+    query(url, "CREATE TABLE gate ()")
+    with pytest.raises(Stopped, match=r"Revision cents may be half done.*take them out.*--again"):
+        schema.migrate(replace(orders, migrations=own), url)
+    (own / "cents.py").write_text(head + block)
+    assert schema.migrate(replace(orders, migrations=own), url, again=True) == "cents"
+    assert query(url, "SELECT unit_price_minor FROM prices") == [(500,)]
+    assert query(url, "SELECT 1 FROM pg_tables WHERE tablename ~ '_version_'") == []
+
+
+def empty_database(servers):
+    servers.postgres.drop_database("orders")
+    servers.postgres.ensure_database("orders", owner="orders")
+    return servers.database_url(SERVICES["orders"])
+
+
+def old_code(folder, url):
+    return {"PYTHONPATH": str(folder), "ORDERS_DATABASE_URL": url}

@@ -154,29 +154,40 @@ def test_time_limit_of_the_role_ends_neither_an_index_build_nor_a_validation(url
             op.execute("CREATE INDEX CONCURRENTLY by_size ON things (slowly(size))")
         op.execute("ALTER TABLE things ADD CHECK (slowly(size) > 0)")
     """
-    query(url, "CREATE FUNCTION slowly(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT n FROM pg_sleep(0.3)'")
-    query(url, "ALTER ROLE sender IN DATABASE sender SET statement_timeout = '600ms'")
+    query(url, "CREATE FUNCTION slowly(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT n FROM pg_sleep(0.4)'")
+    query(url, "ALTER ROLE sender IN DATABASE sender SET statement_timeout = '1s'")
     assert schema.migrate(release(("0002", "0001", code)), url) == "0002"
     assert query(url, INDEXES) == [("by_size", True)]
 
 
-@pytest.mark.parametrize("slow", ["op.execute('SELECT pg_sleep(20)')", "time.sleep(4)"])
-def test_queries_pass_even_if_the_role_may_not_end_the_migration(database_server, url, release, monkeypatch, slow):
+@pytest.mark.parametrize(
+    "slow",
+    ["op.execute('SELECT pg_sleep(60)')", "while not os.path.exists(SEEN): time.sleep(0.05)"],
+    ids=["in SQL", "in Python"],
+)
+def test_queries_pass_even_if_the_role_may_not_end_the_migration(
+    database_server, url, release, monkeypatch, tmp_path, slow
+):
     monkeypatch.setattr(traffic, "MAX_HOLD_UPS", 1)
     postgres = database_server.postgres
     query(postgres.url(), f"DROP ROLE IF EXISTS deploy; CREATE ROLE deploy LOGIN PASSWORD '{postgres.password}'")
     query(postgres.url(), "GRANT sender TO deploy; ALTER ROLE deploy SET role = sender")
-    service = release(("0002", "0001", f"op.execute('ALTER TABLE things ADD a text'); {slow}"))
+    seen = tmp_path / "seen"
+    code = f"import os\nSEEN = {str(seen)!r}\nop.execute('ALTER TABLE things ADD a text')\n{slow}"
+    service = release(("0002", "0001", code))
     with ThreadPoolExecutor() as pool:
         migration = pool.submit(schema.migrate, service, postgres.url("sender", user="deploy"))
-        until("it to have its lock", lambda: query(url, LOCKED), seconds=60)
-        assert sizes(url) == [1, 2, 3]
+        try:
+            until("it to have its lock", lambda: query(url, LOCKED), seconds=60)
+            assert sizes(url) == [1, 2, 3]
+        finally:
+            seen.touch()
         with pytest.raises(HeldUpTraffic):
             migration.result()
 
 
 def test_migration_stops_when_its_lookout_is_lost(url, release):
-    service = release(("0002", "0001", "op.execute('ALTER TABLE things ADD a text; SELECT pg_sleep(20)')"))
+    service = release(("0002", "0001", "op.execute('ALTER TABLE things ADD a text; SELECT pg_sleep(60)')"))
     lookout = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query ~ 'pg_blocking_[p]ids'"
     with ThreadPoolExecutor() as pool:
         migration = pool.submit(schema.migrate, service, url)

@@ -121,6 +121,7 @@ def test_revision_may_begin_and_commit_for_itself(url, release):
             op.execute("DO $$ BEGIN INSERT INTO things VALUES (4); COMMIT; END $$")
         op.bulk_insert(sa.table("things", sa.column("size")), [{{"size": 5}}, {{"size": 6}}])
         op.execute("COMMIT")
+        op.get_bind().commit()
     """
     assert schema.migrate(release(("2", "0001", code)), url) == "2"
     assert sizes(url) == [1, 2, 3, 4, 5, 6]

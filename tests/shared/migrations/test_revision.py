@@ -331,7 +331,8 @@ def test_new_expression_is_said_to_need_a_newer_server(project):
     project.revise(ticket)
     # On an older server it says the same, and then writes nothing.
     with suppress(typer.Exit):
-        write_with(project.scratch, project.service, models(partial(ticket, factor=3)), "Change")
+        scratch = empty_database(project.servers, "scratch")
+        write_with(scratch, project.service, models(partial(ticket, factor=3)), "Change")
     assert "needs PostgreSQL 17" in project.capsys.readouterr().out
 
 

@@ -50,7 +50,8 @@ def test_racing_migrations_all_succeed(url, tmp_path):
     query(url, "ALTER DATABASE sender SET default_transaction_isolation = 'repeatable read'")
     env = {"SENDER_DATABASE_URL": url}
     with ThreadPoolExecutor() as pool:
-        with schema.only_migration(SENDER, url):
+        with psycopg.connect(url) as other:
+            other.execute("SELECT pg_advisory_xact_lock(%s)", [schema._MIGRATION_LOCK])
             racers = [pool.submit(orderflow, "migrate", "sender", cwd=tmp_path, env=env) for _ in range(2)]
             until("both to be at the start", lambda: query(url, CONNECTED) == [(4,)])
         assert [(each.result().returncode, each.result().stderr) for each in racers] == [(0, "")] * 2
