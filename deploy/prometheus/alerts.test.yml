@@ -29,8 +29,8 @@ tests:
       - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
       - {series: 'outbox_failed_messages{service="orders"}', values: 0 0 1x18}
       - {series: 'inbox_failed_messages{service="orders"}', values: 0 0 1x18}
-      - {series: 'inbox_oldest_waiting_age_seconds{service="orders"}', values: 0+60x20}
-      - {series: 'inbox_oldest_waiting_age_seconds{service="warehouse"}', values: 0x20}
+      - {series: 'inbox_oldest_gap_age_seconds{service="orders"}', values: 0+60x20}
+      - {series: 'inbox_oldest_gap_age_seconds{service="warehouse"}', values: 0x20}
       - {series: 'inbox_oldest_retrying_age_seconds{service="warehouse"}', values: 0+60x20}
       - {series: 'broker_dead_letters{service="orders"}', values: 0 0 3x18}
       - {series: 'broker_queued_messages{service="orders"}', values: 9000-400x20}
@@ -143,25 +143,18 @@ tests:
           - {labels: '{alertname="PauseForgotten", service="orders"}', value: 1}
           - {labels: '{alertname="PauseForgotten", service="warehouse"}', value: 1}
 
-  - name: resumed work has five minutes to catch up
+  - name: a backlog is not taken for a gap, and work that is due for one scrape fires nothing
     interval: 1m
     input_series:
-      - {series: 'up{job="orderflow", service="orders"}', values: 1x20}
-      - {series: 'outbox_oldest_unpublished_age_seconds{service="orders"}', values: 0x20}
-      - {series: 'jobs_paused_seconds{service="orders", type="mail.v1"}', values: 0+60x9 stale}
-      - {series: 'inbox_paused_seconds{service="orders", type="a.v1"}', values: 0+60x9 stale}
-      - {series: 'jobs_oldest_due_age_seconds{service="orders"}', values: 0x9 600+60x10}
-      - {series: 'jobs_oldest_retrying_age_seconds{service="orders"}', values: 0x9 600+60x10}
-      - {series: 'inbox_oldest_waiting_age_seconds{service="orders"}', values: 0x9 600+60x10}
+      - *up
+      - *calm
+      - {series: 'inbox_oldest_gap_age_seconds{service="orders"}', values: 0x20}
+      - {series: 'inbox_oldest_due_age_seconds{service="orders"}', values: 0 0 900 0+60x17}
+      - {series: 'inbox_oldest_waiting_age_seconds{service="orders"}', values: 0 0 900 0+60x17}
+      - {series: 'jobs_oldest_due_age_seconds{service="orders"}', values: 0 0 900 0x17}
     promql_expr_test:
-      - {expr: *firing, eval_time: 10m, exp_samples: []}
-      - {expr: *firing, eval_time: 13m, exp_samples: []}
-      - expr: *firing
-        eval_time: 15m
-        exp_samples:
-          - {labels: '{alertname="InboxWaitingTooLong", service="orders"}', value: 1}
-          - {labels: '{alertname="JobsKeepRetrying", service="orders"}', value: 1}
-          - {labels: '{alertname="JobsOverdue", service="orders"}', value: 1}
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - {expr: *firing, eval_time: 11m, exp_samples: [{labels: '{alertname="InboxBacklog", service="orders"}', value: 1}]}
 
   - name: a disk that is full for a moment fires, and so does a report of four minutes
     interval: 1m

@@ -1,6 +1,6 @@
 # Every replica reports its service's tables and queues, so gauges take the maximum rather than the sum.
-# The ages leave out paused work, which is old when it is resumed. So each alert on one has an `unless`, which gives a
-# service five minutes after a resume to catch up.
+# The ages leave out what waits on purpose: work that is paused, held, at its limit or left to a newer release. They
+# count anew from the end of a pause or a hold.
 groups:
   - name: orderflow
     rules:
@@ -52,13 +52,20 @@ groups:
           runbook: docs/runbook.md#an-inbox-message-has-failed
 
       - alert: InboxWaitingTooLong
-        expr: |
-          max by (service) (inbox_oldest_waiting_age_seconds > 300 or inbox_oldest_retrying_age_seconds > 300)
-          unless on (service) (max_over_time(inbox_paused_seconds[5m]) unless on (service, type) inbox_paused_seconds)
+        expr: max by (service) (inbox_oldest_gap_age_seconds > 300 or inbox_oldest_retrying_age_seconds > 300)
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.service }} has an event that is unapplied after five minutes"
+          summary: "{{ $labels.service }} has an event that has waited after a gap, or kept failing, for five minutes"
           runbook: docs/runbook.md#a-message-waits-too-long
+
+      # What has waited behind a repaired event is old at once, so it has a minute to go.
+      - alert: InboxBacklog
+        expr: max by (service) (inbox_oldest_due_age_seconds) > 300
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.service }} has an event that has waited five minutes for its turn"
+          runbook: docs/runbook.md#work-is-overdue
 
       - alert: InboxStalled
         expr: max by (service) (inbox_stalled_seconds) > 120
@@ -75,22 +82,20 @@ groups:
           runbook: docs/runbook.md#a-job-has-failed
 
       - alert: JobsKeepRetrying
-        expr: |
-          max by (service) (jobs_oldest_retrying_age_seconds) > 300
-          unless on (service) (max_over_time(jobs_paused_seconds[5m]) unless on (service, type) jobs_paused_seconds)
+        expr: max by (service) (jobs_oldest_retrying_age_seconds) > 300
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.service }} has a job that has been retrying for five minutes"
           runbook: docs/runbook.md#jobs-keep-retrying
 
+      # Jobs at their limit are due for a moment between one's end and the next one's start.
       - alert: JobsOverdue
-        expr: |
-          max by (service) (jobs_oldest_due_age_seconds) > 300
-          unless on (service) (max_over_time(jobs_paused_seconds[5m]) unless on (service, type) jobs_paused_seconds)
+        expr: max by (service) (jobs_oldest_due_age_seconds) > 300
+        for: 1m
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.service }} has a job that has been due for five minutes"
-          runbook: docs/runbook.md#a-job-is-overdue
+          runbook: docs/runbook.md#work-is-overdue
 
       - alert: PauseForgotten
         expr: max by (service, type) (inbox_paused_seconds > 3600 or jobs_paused_seconds > 3600)

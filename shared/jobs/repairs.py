@@ -16,10 +16,11 @@ UPDATE worker_jobs
 SET state = 'retrying', attempts = 0, open_runs = 0, setbacks = 0, run_at = worker_now(),
     retrying_since = NULL, retried_at = now()
 """
-# Otherwise a type that `RetryLater` holds would not start.
+# Otherwise a type that `RetryLater` holds would not start. Its backlog is late only from now on.
 _END_HOLDS = """
 of_types AS (
-    UPDATE work_types SET held_until = NULL WHERE kind = 'jobs' AND held_until IS NOT NULL AND type IN (TABLE retried)
+    UPDATE work_types SET held_until = worker_now()
+    WHERE kind = 'jobs' AND held_until > worker_now() AND type IN (TABLE retried)
 ), of_per_values AS (
     UPDATE worker_limits SET held_until = NULL WHERE held_until IS NOT NULL AND type IN (TABLE retried)
 )

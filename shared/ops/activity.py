@@ -4,7 +4,7 @@ Each statement reads a bounded part of an index, however many finished rows are 
 """
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from uuid import UUID
 
 from pydantic import BaseModel, Field
@@ -13,12 +13,12 @@ from ..database import Database
 from ..runner import work_types
 from ..runner.work_types import Kind
 from ..topology import Service
-from .schemas import Box
-from .status import FIRST_JOBS
+from . import reasons
+from .reasons import Tally
+from .schemas import Box, Reason
 
 # A rate is counted among this many rows at most. Beyond that it is worked out from the time that they span.
 RATE_ROWS = 2000
-MAX_BACKLOG = 20_000
 # Whoever can publish can make up types.
 MAX_TYPES = 200
 LATEST_EVENTS = 10
@@ -64,38 +64,6 @@ _APPLIED = _FINISHED.format(
 )
 _DONE = _FINISHED.format(table="worker_jobs", finished="('done', 'cancelled', 'discarded')", success="done")
 
-# Each limit is taken in the order of the index of unfinished rows, or the planner might look for them in the table.
-_UNSENT = """
-SELECT type, count(*) FILTER (WHERE state = 'pending') AS backlog, count(*) FILTER (WHERE state = 'failed') AS failed,
-    min(coalesce(replayed_at, created_at)) FILTER (WHERE state = 'pending') AS backlog_since,
-    min(coalesce(failed_at, created_at)) FILTER (WHERE state = 'failed') AS failed_since,
-    sum(count(*)) OVER () = %(most)s AS backlog_is_cut
-FROM (
-    SELECT type, state, created_at, replayed_at, failed_at FROM outbox_messages WHERE state IN ('pending', 'failed')
-    ORDER BY lane LIMIT %(most)s
-) AS unsent GROUP BY type
-"""
-_UNAPPLIED = """
-SELECT type, count(*) AS backlog, min(coalesce(retried_at, created_at)) AS backlog_since,
-    sum(count(*)) OVER () = %(most)s AS backlog_is_cut
-FROM (
-    SELECT type, created_at, retried_at FROM inbox_messages
-    WHERE state = 'waiting' OR state = 'retrying' AND last_error IS NULL ORDER BY subject, source LIMIT %(most)s
-) AS unapplied GROUP BY type
-"""
-# A job whose lease has run out is due again.
-_DUE = f"""{FIRST_JOBS}
-SELECT type, sum(count) AS backlog, min(since) AS backlog_since, max(count) = %(most)s AS backlog_is_cut FROM (
-    SELECT type, CASE WHEN run_at <= worker_now() THEN run_at END AS since, (
-        SELECT count(*) FROM (
-            SELECT FROM worker_jobs WHERE state IN ('scheduled', 'retrying') AND type = first_jobs.type
-            AND run_at <= worker_now() ORDER BY run_at LIMIT %(most)s) AS due)
-    FROM first_jobs
-    UNION ALL
-    SELECT type, min(leased_until) FILTER (WHERE leased_until < now()), count(*) FROM worker_jobs
-    WHERE state = 'running' GROUP BY type
-) AS due_or_running GROUP BY type
-"""
 _TICKS = """
 SELECT type, json_build_object('id', id, 'at', run_at, 'cron', payload ->> 'cron', 'timezone', payload ->> 'timezone')
     AS next_tick
@@ -112,11 +80,7 @@ UNION ALL
 ORDER BY created_at DESC LIMIT %(limit)s
 """
 
-_STATEMENTS: dict[Box, tuple[str, ...]] = {
-    "outbox": (_SENT, _UNSENT),
-    "inbox": (_APPLIED, _UNAPPLIED),
-    "jobs": (_DONE, _DUE, _TICKS),
-}
+_STATEMENTS: dict[Box, tuple[str, ...]] = {"outbox": (_SENT,), "inbox": (_APPLIED,), "jobs": (_DONE, _TICKS)}
 _KINDS: tuple[Kind, ...] = ("inbox", "jobs")
 
 
@@ -133,10 +97,11 @@ class TypeActivity(BaseModel):
     per_minute: float = Field(default=0, description="Events written or taken in, or jobs done, in the last minute")
     last_at: datetime | None = Field(default=None, description="When the last was written, applied or done")
     last_ignored_at: datetime | None = None
-    backlog: int = Field(default=0, description="Events that are pending or waiting; jobs that are due or running")
-    backlog_is_cut: bool = Field(default=False, description="Counting stopped at 20,000")
-    backlog_since: datetime | None = Field(default=None, description="Since when the oldest of them has waited")
-    failed: int = Field(default=0, description="For the outbox. The others are in `failures`")
+    unfinished: list[Tally] = Field(default=[], description="By reason")
+    backlog: int = Field(default=0, description="Those of them that are neither failing nor scheduled for later")
+    backlog_is_cut: bool = False
+    backlog_since: datetime | None = None
+    failed: int = Field(default=0, description="Those that wait for an operator")
     failed_since: datetime | None = None
     is_live: bool = Field(default=False, description="Whether a running replica handles it")
     paused_at: datetime | None = None
@@ -160,6 +125,18 @@ class Activity(BaseModel):
     latest: list[LatestEvent]
 
 
+def _totals(tallies: list[Tally]) -> dict[str, Any]:
+    waiting = [each for each in tallies if each.reason != "scheduled" and each.count > each.failing]
+    failed = [each for each in tallies if each.reason == "failed"]
+    return {
+        "unfinished": sorted(tallies, key=lambda each: get_args(Reason).index(each.reason)),
+        "backlog": sum(each.count - each.failing for each in waiting),
+        "backlog_is_cut": any(each.is_cut for each in waiting),
+        "backlog_since": min((each.since for each in waiting if each.since), default=None),
+        **({"failed": failed[0].count, "failed_since": failed[0].failing_since} if failed else {}),
+    }
+
+
 async def of_service(database: Database, service: Service) -> Activity:
     found: dict[tuple[Box, str], dict[str, Any]] = {("outbox", event.type): {} for event in service.publishes}
     for kind in _KINDS:
@@ -167,10 +144,13 @@ async def of_service(database: Database, service: Service) -> Activity:
             found[kind, each.type] = {"is_live": each.is_live, "paused_at": each.paused_at, "paused_by": each.paused_by}
     for box, statements in _STATEMENTS.items():
         for statement in statements:
-            rows = await database.query(statement, rate_rows=RATE_ROWS, most=MAX_BACKLOG, most_types=MAX_TYPES)
+            rows = await database.query(statement, rate_rows=RATE_ROWS, most_types=MAX_TYPES)
             for row in rows[:MAX_TYPES]:
                 figures = {name: value for name, value in row._asdict().items() if value is not None}
                 found.setdefault((box, row.type), {}).update(figures)
+        tallies = await reasons.tallies(database, box, with_later=True)
+        for name in sorted({each.type for each in tallies})[:MAX_TYPES]:
+            found.setdefault((box, name), {}).update(_totals([each for each in tallies if each.type == name]))
     latest = [LatestEvent(**row._asdict()) for row in await database.query(_LATEST, limit=LATEST_EVENTS)]
     [(now, read_from)] = await database.query(_TIMES, rate_rows=RATE_ROWS)
     types = [TypeActivity(**{"box": box, "type": name, **figures}) for (box, name), figures in sorted(found.items())]

@@ -26,6 +26,7 @@ class SubscriberQueue(BaseModel):
 
 
 class BrokerStatus(BaseModel):
+    absent: bool = Field(default=False, description="The service has been given no broker")
     connected: bool = False
     unknown: bool = Field(default=False, description="It neither answered nor refused in time, so it may be up")
     too_busy: bool = Field(default=False, description="It is unknown because this replica was too busy to find out")
@@ -43,7 +44,9 @@ async def _queue_of(broker: BrokerConnection, subscriber: Service) -> Subscriber
 
 async def of_broker(runtime: Runtime, subscribers: Sequence[Service] = ()) -> BrokerStatus:
     """Leaves out what the broker does not give in time."""
-    service, status = runtime.service, BrokerStatus()
+    service, status = runtime.service, BrokerStatus(absent=not runtime.settings.broker_url)
+    if status.absent:
+        return status
 
     async def ask() -> None:
         with suppress(BrokerError):

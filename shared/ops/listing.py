@@ -1,84 +1,110 @@
 """Messages and jobs as an operator sees them, oldest first."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 from pydantic_core import from_json
-from sqlalchemy import ColumnElement, Text, case, cast, func, literal, literal_column, null, text, type_coerce
-from sqlmodel import SQLModel, col
+from sqlalchemy import ColumnElement, Text, case, cast, func, literal, literal_column, null, tuple_
+from sqlmodel import col, select
 from sqlmodel.ext.asyncio.session import AsyncSession
 from sqlmodel.sql.expression import Select
 
+from ..database import execute
 from ..events.envelope import MAX_EVENT_BYTES, Envelope
 from ..inbox.models import InboxMessage
 from ..jobs.models import StoredJob
 from ..origin import Origin
 from ..outbox.models import OutboxMessage
-from ..runner.choice import CAUSE, IS_FAILING
+from ..runner.choice import CAUSE
 from ..values import Moment, spellings
-from ..web.paging import Keyset, Page, PageRequest
-from .schemas import InboxEntry, JobEntry, OriginEntry, OutboxEntry
-from .status import FIRST_JOBS
+from ..web.paging import Item, Keyset, Page, PageRequest
+from .reasons import FIRST_BEFORE, IS_FAILING, JOB_TYPES, NO_JIT, REASON, until
+from .schemas import Box, InboxEntry, JobEntry, OriginEntry, OutboxEntry
 
 SHOWN_OF_LARGE_PAYLOAD = 10_000
 
-_BEHIND = """
-CASE WHEN {table}.state IN {unfinished} THEN (
-    SELECT json_build_object('id', id, 'type', type, 'sequence', sequence, 'state', state) FROM {table} AS earlier
-    WHERE {same_aggregate} AND state IN {unfinished} AND sequence < {table}.sequence ORDER BY sequence LIMIT 1
-) END
-"""
-_BEHIND_IN_OUTBOX = _BEHIND.format(
-    table="outbox_messages", unfinished="('pending', 'failed')", same_aggregate="lane = outbox_messages.lane"
-)
-_BEHIND_IN_INBOX = _BEHIND.format(
-    table="inbox_messages",
-    unfinished="('waiting', 'retrying', 'failed')",
-    same_aggregate="subject = inbox_messages.subject AND source = inbox_messages.source",
-)
-# Naming the types lets the index of due jobs serve, which begins with the type.
-_OVERDUE = f"""(
-    state IN ('scheduled', 'retrying') AND run_at <= worker_now()
-    AND type = ANY (ARRAY({FIRST_JOBS} SELECT type FROM first_jobs WHERE run_at <= worker_now()))
-    OR state = 'running' AND leased_until < now()
-)"""
-
-# True of every row. It shows the planner that a rare type can be found through the partial indexes.
-_IN_ANY_STATE: dict[type[SQLModel], str] = {
-    InboxMessage: "(state IN ('processed', 'ignored', 'discarded') OR state IN ('waiting', 'retrying', 'failed'))",
-    StoredJob: "(state IN ('done', 'cancelled', 'discarded') OR state IN ('scheduled', 'retrying')"
-    " OR state IN ('running', 'failed'))",
+_KEY = TypeAdapter(tuple[Moment, UUID])
+_KINDS: dict[Box, tuple[Any, Any]] = {
+    "outbox": (OutboxMessage, OutboxEntry),
+    "inbox": (InboxMessage, InboxEntry),
+    "jobs": (StoredJob, JobEntry),
 }
-_UNFINISHED = ("pending", "waiting", "scheduled", "running", "retrying", "failed")
+# These conditions are written as those of the partial indexes are, so that the planner finds rare rows through them.
+_UNFINISHED = {
+    "outbox": "state IN ('pending', 'failed')",
+    "inbox": "state IN ('waiting', 'retrying', 'failed')",
+    "jobs": "(state IN ('scheduled', 'retrying') OR state IN ('running', 'failed'))",
+}
+_FINISHED = {
+    "outbox": "true",
+    "inbox": "state IN ('processed', 'ignored', 'discarded')",
+    "jobs": "state IN ('done', 'cancelled', 'discarded')",
+}
+# Naming the types lets the index of due jobs serve, which begins with the type.
+_NOT_FOR_LATER = f"""(state IN ('running', 'retrying', 'failed')
+    OR state = 'scheduled' AND run_at <= worker_now() AND type = ANY (ARRAY({JOB_TYPES})))"""
+_BLOCKER = "json_build_object('id', id, 'type', type, 'sequence', sequence, 'state', state)"
 
 
-def _query(
-    table: type[SQLModel], entry: type[BaseModel], filters: dict[str, Any], **computed: ColumnElement[Any]
-) -> Select[Any]:
+def _sql(expression: str) -> ColumnElement[Any]:
+    return literal_column(f"({expression})")
+
+
+def _conditions(box: Box, filters: dict[str, Any]) -> list[ColumnElement[Any]]:
+    table, worked_out = _KINDS[box][0], {"cause": CAUSE, "digest": "md5(last_error)", "reason": REASON[box]}
+    conditions = [
+        _sql(worked_out[name]) == literal(value)
+        if name in worked_out
+        else getattr(table, name).in_(spellings(value) if name == "subject" else [value])
+        for name, value in filters.items()
+        if name != "failing"
+    ]
+    if "failing" in filters or (filters.keys() & {"cause", "digest"} and "state" not in filters):
+        conditions.append(_sql(IS_FAILING[box]))
+    if "reason" in filters:
+        may_have_it = _NOT_FOR_LATER if box == "jobs" and filters["reason"] != "scheduled" else _UNFINISHED[box]
+        conditions.append(_sql(may_have_it))
+    elif filters.keys() == {"type"}:
+        conditions.append(_sql(f"{_FINISHED[box]} OR {_UNFINISHED[box]}"))
+    return conditions
+
+
+async def _ids(session: AsyncSession, box: Box, request: PageRequest, filters: dict[str, Any]) -> list[UUID]:
+    """Those of the page, and one more. Finding them first means that the rest is worked out for these rows alone."""
+    table = _KINDS[box][0]
+    # Unfinished rows, and those of one subject, are found first and then sorted. The planner would walk the index by
+    # age for them, past every finished row. It cannot if the order is a sum.
+    is_unfinished = f"'{filters.get('state')}'" in _UNFINISHED[box]
+    is_few = is_unfinished or filters.keys() & {"subject", "cause", "digest", "reason", "failing"}
+    key = (_sql("created_at + interval '0'") if is_few else table.created_at, table.id)
+    query = select(table.id).where(*_conditions(box, filters)).order_by(*key).limit(request.limit + 1)
+    if after := request.after(_KEY):
+        query = query.where(tuple_(*key) > tuple_(literal(after[0], table.created_at.type), literal(after[1])))
+    return list(await session.exec(query))
+
+
+async def _page(
+    session: AsyncSession,
+    box: Box,
+    request: PageRequest,
+    filters: dict[str, Any],
+    present: Callable[[Any], Item],
+    **computed: ColumnElement[Any],
+) -> Page[Item]:
     """Selects the entry's fields: from `computed`, or else from the table's column of that name."""
-    computed["cause"] = literal_column(CAUSE)
+    (table, entry), reason = _KINDS[box], f"CASE WHEN {_UNFINISHED[box]} THEN {REASON[box]} END"
+    computed |= {"cause": _sql(CAUSE), "is_failing": _sql(IS_FAILING[box]), "reason": _sql(reason)}
+    computed["until"] = _sql(f"SELECT {until(box)} FROM (SELECT {reason} AS reason OFFSET 0) AS why")
+    if box in FIRST_BEFORE:
+        computed["behind"] = _sql(f"CASE WHEN {_UNFINISHED[box]} THEN (SELECT {_BLOCKER} {FIRST_BEFORE[box]}) END")
     plain = [getattr(table, name) for name in entry.model_fields if name not in computed and hasattr(table, name)]
-    query = Select[Any](*plain, *(value.label(name) for name, value in computed.items()))
-    for name, value in filters.items():
-        if name == "cause" and value:
-            query = query.where(computed[name] == literal(value))
-        elif value is not None:
-            query = query.where(getattr(table, name).in_(spellings(value) if name == "subject" else [value]))
-    if filters.get("cause") and not filters.get("state"):
-        return query.where(text(IS_FAILING["jobs" if table is StoredJob else "inbox"]))
-    return query.where(text(_IN_ANY_STATE[table])) if filters.get("type") and not filters.get("state") else query
-
-
-def _by_age(table: Any, filters: dict[str, Any]) -> Keyset:
-    """Unfinished rows, and those of one subject, are found first and then sorted.
-
-    The planner would walk the index by age for them, past every finished row. It cannot if the order is a sum.
-    """
-    is_few = filters.get("state") in _UNFINISHED or any(filters.get(name) for name in ("subject", "cause", "due"))
-    created_at = type_coerce(table.created_at + literal_column("interval '0'"), table.created_at.type)
-    return Keyset((created_at.label("created_at") if is_few else table.created_at, Moment), (table.id, UUID))
+    await execute(session, f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {NO_JIT}")
+    ids = await _ids(session, box, request, {name: value for name, value in filters.items() if value})
+    query = Select[Any](*plain, *(value.label(name) for name, value in computed.items())).where(table.id.in_(ids))
+    return await Keyset((table.created_at, Moment), (table.id, UUID)).page(session, query, request, present)
 
 
 def _entry_of(origin: Origin) -> OriginEntry | None:
@@ -97,16 +123,12 @@ async def outbox(
     session: AsyncSession, request: PageRequest, payload_limit: int = MAX_EVENT_BYTES, **filters: object
 ) -> Page[OutboxEntry]:
     fits, payload = col(OutboxMessage.payload_bytes) <= payload_limit, cast(OutboxMessage.payload, Text)
-    query = _query(
-        OutboxMessage,
-        OutboxEntry,
-        filters,
-        payload=case((fits, payload)),
-        payload_start=case((~fits, func.left(payload, SHOWN_OF_LARGE_PAYLOAD))) if filters.get("id") else null(),
-        published_at=func.coalesce(OutboxMessage.first_published_at, OutboxMessage.published_at),
-        behind=literal_column(_BEHIND_IN_OUTBOX),
-    )
-    return await _by_age(OutboxMessage, filters).page(session, query, request, lambda row: OutboxEntry(**_parsed(row)))
+    computed = {
+        "payload": case((fits, payload)),
+        "payload_start": case((~fits, func.left(payload, SHOWN_OF_LARGE_PAYLOAD))) if filters.get("id") else null(),
+        "published_at": func.coalesce(OutboxMessage.first_published_at, OutboxMessage.published_at),
+    }
+    return await _page(session, "outbox", request, filters, lambda row: OutboxEntry(**_parsed(row)), **computed)
 
 
 async def inbox(
@@ -119,29 +141,14 @@ async def inbox(
         return InboxEntry(**row._asdict(), payload=envelope.data, time=envelope.time, origin=_entry_of(envelope.origin))
 
     size = func.octet_length(InboxMessage.body)
-    query = _query(
-        InboxMessage,
-        InboxEntry,
-        filters,
-        body=case((size <= payload_limit, InboxMessage.body)),
-        payload_bytes=size,
-        waits_for=literal_column("CASE WHEN state = 'waiting' THEN nullif(coalesce(waits_for, sequence - 1), 0) END"),
-        behind=literal_column(_BEHIND_IN_INBOX),
-    )
-    return await _by_age(InboxMessage, filters).page(session, query, request, entry)
+    body = case((size <= payload_limit, InboxMessage.body))
+    waits_for = _sql("CASE WHEN state = 'waiting' THEN nullif(coalesce(waits_for, sequence - 1), 0) END")
+    return await _page(session, "inbox", request, filters, entry, body=body, payload_bytes=size, waits_for=waits_for)
 
 
 async def jobs(
-    session: AsyncSession,
-    request: PageRequest,
-    payload_limit: int = MAX_EVENT_BYTES,
-    due: bool = False,
-    **filters: object,
+    session: AsyncSession, request: PageRequest, payload_limit: int = MAX_EVENT_BYTES, **filters: object
 ) -> Page[JobEntry]:
-    payload = cast(StoredJob.payload, Text)
-    size = func.octet_length(payload)
-    query = _query(StoredJob, JobEntry, filters, payload=case((size <= payload_limit, payload)), payload_bytes=size)
-    if due:
-        query = query.where(text(_OVERDUE))
-    order = _by_age(StoredJob, filters | {"due": due})
-    return await order.page(session, query, request, lambda row: JobEntry(**_parsed(row)))
+    size = func.octet_length(payload := cast(StoredJob.payload, Text))
+    computed = {"payload": case((size <= payload_limit, payload)), "payload_bytes": size}
+    return await _page(session, "jobs", request, filters, lambda row: JobEntry(**_parsed(row)), **computed)

@@ -1,10 +1,10 @@
 """The /ops routes that change nothing. A viewer gets no payloads, and of an error only its cause."""
 
 from collections.abc import Iterable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 from uuid import UUID
 
-from fastapi import Query, Request, Response
+from fastapi import Depends, Query, Request, Response
 from pydantic import TypeAdapter
 
 from ..events.envelope import MAX_EVENT_BYTES
@@ -25,6 +25,7 @@ from . import activity, failures, finding, letters, listing, peers, status
 from .access import LOGIN, SessionDep, ops_router
 from .schemas import (
     About,
+    Box,
     Count,
     DeadLetters,
     Entry,
@@ -33,6 +34,7 @@ from .schemas import (
     InboxEntry,
     JobEntry,
     OutboxEntry,
+    Reason,
     SequenceNumber,
     TypeName,
 )
@@ -43,11 +45,31 @@ _GAP_KEY = TypeAdapter(tuple[Name, SequenceNumber])
 
 E = TypeVar("E", bound=Entry)
 PayloadLimit = Annotated[int, Query(ge=0, le=MAX_EVENT_BYTES, description="Larger payloads, in bytes, are left out")]
-Cause = Annotated[Text | None, Query(description="As `failures` gives it")]
 
 
 def _is_operator(caller: Caller) -> bool:
     return "ops" in caller.scopes
+
+
+async def _filters(
+    caller: CallerDep,
+    type: TypeName | None = None,
+    reason: Reason | None = None,
+    failing: Annotated[bool, Query(description="Only those whose last attempt failed")] = False,
+    cause: Annotated[Text | None, Query(description="As `failures` gives it")] = None,
+    digest: Annotated[Text | None, Query(description="That of one error, as `failures` gives it")] = None,
+    subject: Name | None = None,
+    id: UUID | None = None,
+    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+) -> dict[str, Any]:
+    # With it, a viewer could test guesses at an error.
+    if digest and not _is_operator(caller):
+        raise Invalid("invalid-request", "A list of one error needs the scope ops.", pointer="/query/digest")
+    by_error = {"failing": failing, "cause": cause, "digest": digest}
+    return {"type": type, "reason": reason, "subject": subject, "id": id, "payload_limit": payload_limit, **by_error}
+
+
+Filters = Annotated[dict[str, Any], Depends(_filters)]
 
 
 def _for(caller: Caller, page: Page[E]) -> Page[E]:
@@ -78,7 +100,7 @@ async def get_about(request: Request, runtime: RuntimeDep, caller: CallerDep) ->
     service = runtime.service
     return About(
         service=service.name,
-        other_services=[each.name for each in service.topology if each.name != service.name],
+        other_services=[each.name for each in service.topology if each.package and each.name != service.name],
         peers=peers.of(runtime),
         caller=caller.subject,
         may_repair=_is_operator(caller),
@@ -110,31 +132,16 @@ async def find(runtime: RuntimeDep, text: Annotated[Name, Query(description="As 
 
 @router.get("/outbox")
 async def list_outbox(
-    session: SessionDep,
-    caller: CallerDep,
-    page: PageDep,
-    state: OutboxState | None = None,
-    subject: Name | None = None,
-    id: UUID | None = None,
-    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+    session: SessionDep, caller: CallerDep, page: PageDep, filters: Filters, state: OutboxState | None = None
 ) -> Page[OutboxEntry]:
-    return _for(caller, await listing.outbox(session, page, payload_limit, state=state, subject=subject, id=id))
+    return _for(caller, await listing.outbox(session, page, state=state, **filters))
 
 
 @router.get("/inbox")
 async def list_inbox(
-    session: SessionDep,
-    caller: CallerDep,
-    page: PageDep,
-    state: InboxState | None = None,
-    type: TypeName | None = None,
-    cause: Cause = None,
-    subject: Name | None = None,
-    id: UUID | None = None,
-    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+    session: SessionDep, caller: CallerDep, page: PageDep, filters: Filters, state: InboxState | None = None
 ) -> Page[InboxEntry]:
-    filters = {"state": state, "type": type, "cause": cause, "subject": subject, "id": id}
-    return _for(caller, await listing.inbox(session, page, payload_limit, **filters))
+    return _for(caller, await listing.inbox(session, page, state=state, **filters))
 
 
 @router.get("/jobs")
@@ -142,32 +149,32 @@ async def list_jobs(
     session: SessionDep,
     caller: CallerDep,
     page: PageDep,
+    filters: Filters,
     state: JobState | None = None,
-    type: TypeName | None = None,
-    cause: Cause = None,
-    subject: Name | None = None,
-    id: UUID | None = None,
-    due: Annotated[bool, Query(description="Only those that should have started by now")] = False,
-    payload_limit: PayloadLimit = MAX_EVENT_BYTES,
+    due: Annotated[bool, Query(description="The same as `reason=due`")] = False,
 ) -> Page[JobEntry]:
-    filters = {"state": state, "type": type, "cause": cause, "subject": subject, "id": id}
-    return _for(caller, await listing.jobs(session, page, payload_limit, due, **filters))
+    filters["reason"] = "due" if due else filters["reason"]
+    return _for(caller, await listing.jobs(session, page, state=state, **filters))
 
 
-def _add_failure_routes(kind: Kind) -> None:
-    @router.get(f"/{kind}/failures")
+def _add_failures_route(box: Box) -> None:
+    @router.get(f"/{box}/failures")
     async def list_failures(runtime: RuntimeDep, caller: CallerDep) -> failures.Failures:
         """What has failed or is being retried, by type and cause, the largest group first."""
-        return await failures.groups(runtime.database, kind, with_errors=_is_operator(caller))
+        return await failures.groups(runtime.database, box, with_errors=_is_operator(caller))
 
+
+def _add_results_route(kind: Kind) -> None:
     @router.get(f"/{kind}/retried")
     async def count_results(runtime: RuntimeDep, at: Moment, type: TypeName | None = None) -> failures.RetryResults:
         """What has come of a retry in bulk. Its answer has this address in `Location`."""
         return await failures.results(runtime.database, kind, at, type)
 
 
-_add_failure_routes("inbox")
-_add_failure_routes("jobs")
+for box in get_args(Box):
+    _add_failures_route(box)
+for kind in get_args(Kind):
+    _add_results_route(kind)
 
 
 @router.get("/outbox/replay")

@@ -42,7 +42,7 @@ async def forward(runtime: Runtime, request: Request, peer: str, path: str, fiel
     try:
         async with (
             asyncio.timeout(PEER_ANSWER_SECONDS),
-            httpx.AsyncClient(verify=_certificates(), trust_env=False, headers=headers) as client,
+            httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=None, headers=headers) as client,
             client.stream(request.method, f"{peer}/ops/{path}", params=tuple(query), json=fields) as answer,
         ):
             async for chunk in answer.aiter_bytes():

@@ -13,6 +13,9 @@ from ..web.paging import Page
 from ..web.routing import RequestBody
 
 Box = Literal["outbox", "inbox", "jobs"]
+Reason = Literal[
+    "failed", "retrying", "gap", "behind", "paused", "held", "left", "limited", "due", "running", "scheduled"
+]
 TypeName = Annotated[Name, AfterValidator(str.strip), Field(examples=["invoice.paid.v1"])]
 
 
@@ -28,6 +31,9 @@ class Entry(BaseModel):
     type: str
     subject: str | None
     origin: OriginEntry | None
+    reason: Reason | None = Field(description="Why it is not finished. Null once it is")
+    until: datetime | None = Field(description="When that wait ends by itself")
+    is_failing: bool = Field(description="Whether it is unfinished, and its last attempt failed")
     attempts: int
     cause: str | None = Field(description="The last error, with a # for each id or number")
     last_error: str | None = Field(description="Null without the scope `ops`")
@@ -123,6 +129,9 @@ class RetryJobs(RequestBody):
     type: TypeName | None = None
     since: Moment | None = Field(default=None, description="Only those stored since then")
     cause: Text | None = Field(default=None, description="As `failures` gives it")
+    digest: Text | None = Field(default=None, description="That of one error, as `failures` gives it")
+    up_to: Moment | None = Field(default=None, description="Only those stored by then")
+    held: bool | None = Field(default=None, description="Only those that have raised `RetryLater`, or only the others")
     state: Literal["failed", "retrying"] = "failed"
 
     @property

@@ -1,6 +1,8 @@
 """The /metrics page. A gauge that could not be read is left out, so that it never shows as a healthy zero."""
 
 import asyncio
+from collections.abc import Mapping
+from typing import Any
 
 import psycopg
 from prometheus_client import REGISTRY, CollectorRegistry, Gauge, generate_latest
@@ -12,8 +14,8 @@ from ..telemetry import metrics
 from . import snapshots, status
 from .broker_status import of_broker
 
-# A gauge's name, its meaning, and its value: a number, the pauses that each give one, or none.
-Readings = list[tuple[str, str, float | list[status.Pause] | None]]
+# A gauge's name, its meaning, and its value: a number, a label with a number for each of its values, or none.
+Readings = list[tuple[str, str, float | tuple[str, Mapping[Any, float]] | None]]
 
 _UP = ("database_up", "0 when the database cannot be used; 1 when it answers, even if too slowly for the other gauges")
 _STATEMENT_TIMEOUT = "57014"
@@ -30,6 +32,7 @@ async def _read_database(runtime: Runtime) -> Readings:
         return []
     except (sqlalchemy_errors.SQLAlchemyError, psycopg.Error) as error:
         return [(*_UP, is_contention(error) or sqlstate(error) == _STATEMENT_TIMEOUT)]
+    inbox_pauses, job_pauses = ({each.type: each.seconds for each in work.pauses} for work in (inbox, jobs))
     return [
         (*_UP, 1),
         ("database_oldest_snapshot_age_seconds", "How long a transaction has held back vacuum", snapshot_seconds),
@@ -41,11 +44,15 @@ async def _read_database(runtime: Runtime) -> Readings:
         ("inbox_waiting_messages", "Events that wait for an earlier one, or for their handler", inbox.waiting),
         ("inbox_retrying_messages", "Events whose handler will run again", inbox.retrying),
         ("inbox_failed_messages", "Events that need an operator", inbox.failed),
-        ("inbox_oldest_waiting_age_seconds", "Oldest waiting event", inbox.oldest_waiting_seconds),
+        ("inbox_unfinished_messages", "Unfinished events by their reason", ("reason", inbox.reasons)),
+        ("inbox_oldest_due_age_seconds", "Oldest event that only waits for its turn", inbox.oldest_due_seconds),
+        ("inbox_oldest_gap_age_seconds", "Oldest event that waits after a gap", inbox.oldest_gap_seconds),
+        ("inbox_oldest_waiting_age_seconds", "The older of those two", inbox.oldest_waiting_seconds),
         ("inbox_oldest_retrying_age_seconds", "Oldest retrying event", inbox.oldest_retrying_seconds),
-        ("inbox_paused_seconds", "How long this type of event has been paused", inbox.pauses),
-        ("jobs_paused_seconds", "How long this type of job has been paused", jobs.pauses),
-        ("jobs_running", "Jobs that a replica has in hand", jobs.running),
+        ("inbox_paused_seconds", "How long this type of event has been paused", ("type", inbox_pauses)),
+        ("jobs_paused_seconds", "How long this type of job has been paused", ("type", job_pauses)),
+        ("jobs_unfinished", "Unfinished jobs by their reason, later ones aside", ("reason", jobs.reasons)),
+        ("jobs_running", "Jobs that a replica has claimed", jobs.running),
         ("jobs_retrying", "Jobs that will run again", jobs.retrying),
         ("jobs_oldest_retrying_age_seconds", "How long a job has kept retrying", jobs.oldest_retrying_age_seconds),
         ("jobs_failed", "Jobs that need an operator", jobs.failed),
@@ -60,7 +67,7 @@ async def _read_database(runtime: Runtime) -> Readings:
 
 
 async def _read_broker(runtime: Runtime) -> Readings:
-    if (broker := await of_broker(runtime)).too_busy:
+    if (broker := await of_broker(runtime)).too_busy or broker.absent:
         return []
     return [
         ("broker_up", "Whether this scrape could reach the broker", broker.connected),
@@ -74,10 +81,10 @@ async def render(runtime: Runtime) -> bytes:
     database, broker = await asyncio.gather(_read_database(runtime), _read_broker(runtime))
     registry = CollectorRegistry()
     for name, meaning, value in database + broker:
-        if isinstance(value, list):
-            by_type = Gauge(name, meaning, ["type"], registry=registry)
-            for pause in value:
-                by_type.labels(pause.type).set(pause.seconds)
+        if isinstance(value, tuple):
+            gauge = Gauge(name, meaning, [value[0]], registry=registry)
+            for label, number in value[1].items():
+                gauge.labels(label).set(number)
         elif value is not None:
             Gauge(name, meaning, registry=registry).set(value)
     return generate_latest(registry) + generate_latest(metrics.REGISTRY) + generate_latest(REGISTRY)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
@@ -13,8 +13,10 @@ from ..outbox import cdc
 from ..runner.work_types import Kind
 from ..runtime.process import Runtime
 from ..topology import Service, topic_of
-from . import peers
+from . import peers, reasons
 from .broker_status import BrokerStatus, of_broker
+from .reasons import Tally
+from .schemas import Reason
 
 # Counting takes as long as there are jobs, so a count that is large is taken only this often.
 LARGE_COUNT_FRESH_SECONDS = 30
@@ -39,48 +41,12 @@ FROM work_types WHERE kind = %(kind)s AND paused_at IS NOT NULL ORDER BY type
 """
 _INBOX = """
 SELECT count(*) FILTER (WHERE state = 'waiting') AS waiting, count(*) FILTER (WHERE state = 'retrying') AS retrying,
-    count(*) FILTER (WHERE state = 'failed') AS failed,
-    now() - min(created_at) FILTER (WHERE state = 'waiting' AND NOT is_paused) AS oldest_waiting_seconds,
-    now() - min(created_at) FILTER (WHERE state = 'retrying' AND NOT is_paused) AS oldest_retrying_seconds
-FROM (
-    SELECT state, created_at, {is_paused} AS is_paused
-    FROM inbox_messages WHERE state IN ('waiting', 'retrying', 'failed')
-) AS unfinished
+    count(*) FILTER (WHERE state = 'failed') AS failed
+FROM inbox_messages WHERE state IN ('waiting', 'retrying', 'failed')
 """
-# A paused message holds up the later ones of its aggregate too. Finding those takes a sort, so it is done only then.
-_IS_PAUSED = """
-CASE WHEN sequence IS NULL THEN type = ANY (%(paused)s)
-    ELSE bool_or(type = ANY (%(paused)s)) OVER (PARTITION BY subject, source ORDER BY sequence) END
-"""
-# The first job of each type, known to a replica or not: one step into the index for each.
-FIRST_JOBS = """
-WITH RECURSIVE first_jobs AS (
-    (SELECT type, run_at FROM worker_jobs WHERE state IN ('scheduled', 'retrying') ORDER BY type, run_at LIMIT 1)
-    UNION ALL
-    SELECT next.* FROM first_jobs, LATERAL (
-        SELECT type, run_at FROM worker_jobs WHERE state IN ('scheduled', 'retrying') AND type > first_jobs.type
-        ORDER BY type, run_at LIMIT 1
-    ) AS next
-)
-"""
-# A job whose lease has run out is due again. One that hangs in every attempt is mostly `running`, and has an age too.
-STUCK_JOBS = f"""{FIRST_JOBS},
-paused AS (SELECT type FROM work_types WHERE kind = 'jobs' AND paused_at IS NOT NULL),
--- While a type is held by RetryLater, the job that asked for it is retrying. The others are not overdue.
-stopped AS (
-    TABLE paused UNION ALL SELECT type FROM work_types
-    WHERE kind = 'jobs' AND held_until > worker_now()
-      AND type IN (SELECT type FROM worker_jobs WHERE state = 'retrying'))
+_JOBS = """
 SELECT count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'retrying') AS retrying,
-    count(*) FILTER (WHERE state = 'failed') AS failed,
-    now() - min(coalesce(retrying_since, created_at)) FILTER (
-        WHERE (state = 'retrying' OR state = 'running' AND attempts + setbacks > 0 AND retrying_since IS NOT NULL)
-          AND type NOT IN (TABLE paused)
-    ) AS oldest_retrying_age_seconds,
-    greatest(
-        worker_now() - (SELECT min(run_at) FROM first_jobs WHERE type NOT IN (TABLE stopped)),
-        now() - min(leased_until) FILTER (WHERE state = 'running' AND type NOT IN (TABLE stopped))
-    ) AS oldest_due_seconds
+    count(*) FILTER (WHERE state = 'failed') AS failed
 FROM worker_jobs WHERE state IN ('running', 'retrying', 'failed')
 """
 _SCHEDULED = "SELECT count(*) AS scheduled FROM worker_jobs WHERE state IN ('scheduled', 'retrying')"
@@ -104,25 +70,25 @@ class Pause(BaseModel):
     seconds: float
 
 
-class _Pausable(BaseModel):
+class _Work(BaseModel):
+    retrying: int
+    failed: int
+    reasons: dict[Reason, int] = Field(description="The unfinished rows by their reason, later jobs aside")
+    oldest_due_seconds: float = Field(description="How long one has waited only for its turn")
     paused: list[str] = Field(description="The paused types. Their work is in the counts, but not in the ages")
     pauses: list[Pause] = Field(description="Who paused each of them, and when")
 
 
-class InboxStatus(_Pausable):
+class InboxStatus(_Work):
     waiting: int
-    retrying: int
-    failed: int
-    oldest_waiting_seconds: float
+    oldest_gap_seconds: float = Field(description="How long one has waited for an event that has not arrived")
+    oldest_waiting_seconds: float = Field(description="The longer of the waits for a turn and after a gap")
     oldest_retrying_seconds: float
 
 
-class StuckJobs(_Pausable):
+class StuckJobs(_Work):
     running: int
-    retrying: int
-    failed: int
     oldest_retrying_age_seconds: float = Field(description="Since the first failure of a job that is still being tried")
-    oldest_due_seconds: float = Field(description="How long a job has been due and has not started")
 
 
 class JobsStatus(StuckJobs):
@@ -177,23 +143,39 @@ async def _of_outbox(database: Database) -> OutboxStatus:
     return OutboxStatus.model_validate(counts)
 
 
-async def _pauses(database: Database, kind: Kind) -> dict[str, Any]:
-    rows = await database.query(_PAUSES, kind=kind)
-    return {"paused": [row.type for row in rows], "pauses": [row._asdict() for row in rows]}
+def _longest(tallies: list[Tally], reason: Reason) -> float:
+    return max((each.seconds for each in tallies if each.reason == reason), default=0)
 
 
-async def _of_inbox(database: Database) -> InboxStatus:
-    pauses = await _pauses(database, "inbox")
-    statement = _INBOX.format(is_paused=_IS_PAUSED if pauses["paused"] else "false")
-    return InboxStatus(**pauses, **await _read(database, statement, paused=pauses["paused"]))
+def _longest_retrying(tallies: list[Tally]) -> float:
+    return max((each.failing_seconds for each in tallies if each.trouble == "failing"), default=0)
+
+
+async def _of_work(database: Database, kind: Kind, by_state: str) -> tuple[dict[str, Any], list[Tally]]:
+    tallies, pauses = await reasons.tallies(database, kind), await database.query(_PAUSES, kind=kind)
+    names = [name for name in get_args(Reason) if name != "scheduled"]
+    return {
+        **await _read(database, by_state),
+        "reasons": {name: sum(each.count for each in tallies if each.reason == name) for name in names},
+        "oldest_due_seconds": _longest(tallies, "due"),
+        "paused": [row.type for row in pauses],
+        "pauses": [row._asdict() for row in pauses],
+    }, tallies
 
 
 async def of_tables(database: Database) -> tuple[OutboxStatus, InboxStatus]:
-    return await _of_outbox(database), await _of_inbox(database)
+    outbox, (fields, tallies) = await _of_outbox(database), await _of_work(database, "inbox", _INBOX)
+    return outbox, InboxStatus(
+        **fields,
+        oldest_gap_seconds=_longest(tallies, "gap"),
+        oldest_waiting_seconds=max(_longest(tallies, "gap"), _longest(tallies, "due")),
+        oldest_retrying_seconds=_longest_retrying(tallies),
+    )
 
 
 async def of_jobs(database: Database) -> StuckJobs:
-    return StuckJobs(**await _pauses(database, "jobs"), **await _read(database, STUCK_JOBS))
+    fields, tallies = await _of_work(database, "jobs", _JOBS)
+    return StuckJobs(**fields, oldest_retrying_age_seconds=_longest_retrying(tallies))
 
 
 async def _scheduled_jobs(database: Database) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # What failures have in common, which a viewer may read. The first word of the error stays, as it names the exception.
 # PostgreSQL's DETAIL goes, as it quotes the row, and so does a value in quotes after a second colon.
@@ -11,13 +11,8 @@ _WITHOUT_VALUES = r"""regexp_replace(split_part(last_error, ' DETAIL: ', 1), '(:
 _VARYING = r"""(?<=[^\w.@+-])([a-z+]+://[^\s''"]*|[\w.+-]*[\d@]([\w.,:@+-]*\w)?)"""
 CAUSE = f"left(regexp_replace({_WITHOUT_VALUES}, '{_VARYING}', '#', 'g'), 200)"
 
-# A job that is running again after a failure still counts as retrying, or it would come and go with each attempt.
-_IS_RETRYING = "(state = 'retrying' OR state = 'running' AND last_error IS NOT NULL)"
-# Each names only the states of its own table, so that the index of unfinished rows can serve.
-IS_FAILING = {
-    "inbox": "(state = 'failed' OR state = 'retrying' AND last_error IS NOT NULL)",
-    "jobs": "(state = 'failed' OR state IN ('retrying', 'running') AND last_error IS NOT NULL)",
-}
+# `RetryLater` leaves this text, whatever its subclass.
+ASKED_TO_WAIT = "coalesce(strpos(last_error, ': it asked to run again in ') > 0, false)"
 
 
 @dataclass(frozen=True)
@@ -26,20 +21,23 @@ class Choice:
     type: str | None = None
     since: datetime | None = None
     cause: str | None = None
+    digest: str | None = None
+    up_to: datetime | None = None
+    held: bool | None = None
 
     @property
     def condition(self) -> str:
-        """SQL that takes `parameters`."""
+        """SQL that takes `parameters`. A job that is running again after a failure still counts as retrying."""
         return f"""
-            {_IS_RETRYING if self.state == "retrying" else "state = %(state)s"}
+            (state = %(state)s OR %(state)s = 'retrying' AND state = 'running' AND last_error IS NOT NULL)
             AND (%(type)s::text IS NULL OR type = %(type)s)
-            AND (%(since)s::timestamptz IS NULL OR created_at >= %(since)s)
+            AND created_at BETWEEN coalesce(%(since)s, timestamptz '-infinity') AND coalesce(%(up_to)s, created_at)
             AND (%(cause)s::text IS NULL OR {CAUSE} = %(cause)s)
+            AND (%(digest)s::text IS NULL OR md5(last_error) = %(digest)s)
+            AND (%(held)s::bool IS NULL OR {ASKED_TO_WAIT} = %(held)s)
         """
 
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return asdict(self)
+    parameters = property(asdict)
 
 
 class Retried(NamedTuple):

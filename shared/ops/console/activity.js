@@ -1,14 +1,12 @@
 // Signs of life: each service's types of event and job, its schedules, and the latest events.
 
-import { age, buttons, count, element, figure, note, secondsBetween, small, time } from "./dom.js";
+import { age, buttons, element, figure, note, secondsBetween, small, time } from "./dom.js";
 import { ignoredButton, pauseButton, tickButton } from "./repairs.js";
-import { journeyLink } from "./rows.js";
+import { journeyLink, tallyLinks } from "./words.js";
 
 const WAYS = { outbox: "sends", inbox: "receives", jobs: "runs" };
 
 const cell = (content, className = "") => element("td", { className }, content);
-const number = (value, className, more) => cell(`${figure(value)}${more ? "+" : ""}`, value ? className : "quiet");
-const way = (box) => element("small", { className: "way" }, `${WAYS[box]} `);
 
 function lastOf({ box, last_at: last, last_ignored_at: ignored }, { now, outbox_read_from: readFrom }) {
   const ago = (moment) => `${age(secondsBetween(moment, now))} ago`;
@@ -18,27 +16,27 @@ function lastOf({ box, last_at: last, last_ignored_at: ignored }, { now, outbox_
 }
 
 function typeRow(place, each) {
-  const { box, type, next_tick: tick } = each;
-  const failing = place.groups.filter((group) => group.box === box && group.type === type).reduce((sum, group) => sum + group.count, each.failed);
+  const { box, type, next_tick: tick, per_minute: rate } = each;
   return element("tr", { key: `${box} ${type}` },
-    cell([way(box), type, each.paused_at && element("span", { className: "warn" }, " paused"),
+    cell([element("small", { className: "way" }, `${WAYS[box]} `), type, each.paused_at && element("span", { className: "warn" }, " paused"),
       tick && element("div", {}, small(`${tick.cron} ${tick.timezone}`, `next ${time(tick.at)}`))]),
-    number(Math.ceil(each.per_minute), ""), number(each.backlog, "", each.backlog_is_cut), number(failing, "bad"), lastOf(each, place.activity),
+    cell(figure(Math.ceil(rate)), rate ? "" : "quiet"), each.unfinished.length ? cell(tallyLinks(place, each)) : cell("0", "quiet"), lastOf(each, place.activity),
     cell(buttons(tick && tickButton(place, each), each.is_live && each.last_ignored_at && ignoredButton(place, each), pauseButton(place, each))));
 }
 
-function facts({ broker, relay, outbox, jobs }) {
+function facts({ service, status: { broker, relay } }) {
+  if (broker.absent) return small("no broker");
   const connection = broker.connected ? { true: "blocked", false: "up" }[broker.blocked] : !broker.unknown && "down";
-  return small(`broker ${connection || "unknown"}`, `${broker.queued === null ? "unknown" : figure(broker.queued)} queued here`,
-    `relay ${[relay.mode, relay.stream].filter(Boolean).join(", ")}`, jobs.scheduled && `${count(jobs.scheduled, "job")} scheduled`,
-    outbox.replaying && `${figure(outbox.replaying)} being replayed`);
+  const queues = Object.entries({ [service]: broker, ...broker.subscribers }).filter(([, queue]) => queue.consumers !== null);
+  return small(`broker ${connection || "unknown"}`, ...queues.map(([name, { queued }]) => `${figure(queued)} queued for ${name}`),
+    `relay ${[relay.mode, relay.stream].filter(Boolean).join(", ")}`);
 }
 
-export const activity = (places) => places.filter((place) => place.complete).map((place) =>
+export const activity = (places) => places.filter((place) => place.status).map((place) =>
   element("section", { key: place.peer, className: `panel ${place.stale ? "stale" : ""}` },
-    element("header", {}, element("h2", {}, place.service), place.stale ? small(`as of ${time(place.activity.now)}`) : facts(place.status)),
+    element("header", {}, element("h2", {}, place.service), place.stale ? small(`as of ${time(place.activity.now)}`) : facts(place)),
     element("table", {},
-      element("tr", {}, ["", "per minute", "backlog", "failing", "last", ""].map((name) => element("th", {}, name))),
+      element("tr", {}, ["", "per minute", "unfinished", "last", ""].map((name) => element("th", {}, name))),
       Object.keys(WAYS).map((box) => place.types.filter((each) => each.box === box).map((each) => typeRow(place, each))))));
 
 export function latest([own]) {

@@ -1,79 +1,55 @@
-// What needs an operator, in this service and its peers, each with its repairs.
+// A card for each type that is failing or waits for something, in this service and its peers, with its repairs.
 
-import { age, count, figure, note, small, strong, time } from "./dom.js";
-import { LATE_SECONDS } from "./places.js";
-import { groupButtons, letterButtons, pauseButton } from "./repairs.js";
-import { article, deadLetter, details, doubts, journeyLink, row, rowsOf } from "./rows.js";
-import { readList, state } from "./state.js";
-import { work } from "./verdict.js";
+import { article, count, figure, note, small, strong } from "./dom.js";
+import { failuresOf } from "./places.js";
+import { errorButtons, requeueButton, typeButtons } from "./repairs.js";
+import { details } from "./rows.js";
+import { journeyLink, listLink, tallyLinks, total, why } from "./words.js";
 
-const FIRST_ROWS = 20;
-const FIRST_LETTERS = 50;
-// A look at dead letters rewrites them. So it is repeated slowly, and for a long queue only when its length changes.
-const LETTERS_MS = 5000;
-const WATCHED_LETTERS = 100;
+const SHOWN_ERRORS = 5;
 
-const card = (place, key, ...rest) => article({ key: `${place.peer} ${key}`, className: place.stale ? "stale" : "" }, ...rest);
+// A few errors of one cause are kept apart, since what differs may be a status or a host. Many differ by an id.
+const errorsOf = (group) => group.errors.length && group.different <= SHOWN_ERRORS
+  ? group.errors.map((each) => ({ ...group, ...each, cause: null, text: each.last_error, errors: [each], different: 1 }))
+  : [{ ...group, text: group.cause }];
 
-function list(place, box, filters, what, total) {
-  const reading = readList(box, { ...filters, peer: place.peer }, FIRST_ROWS);
-  return [rowsOf(reading, place, box).map(row), doubts(reading, place, what, total)];
+function errorLine(place, type, each, isAlone) {
+  const { text, cause, digest, different, errors, example } = each;
+  const counted = text ? listLink(place, type, { cause, digest }, `${figure(each.count)} ×`) : `${figure(each.count)} ×`;
+  return article({ key: text }, [counted, " ", strong(text ?? "No error was recorded.", "error")], errorButtons(place, type, each, isAlone),
+    different > 1 && small(`${figure(different)} different errors, with a # where they differ`, ["for example ", journeyLink(example.subject ?? example.id)]),
+    errors.length > 1 && details(`${place.peer} ${type.type} ${text}`, `The ${errors.length} most frequent`,
+      () => errors.map((one) => note([listLink(place, type, { digest: one.digest }, `${figure(one.count)} ×`), ` ${one.last_error}`]))));
 }
 
-function failures(place, group) {
-  const { box, type, cause, example, failed, retrying } = group;
-  const key = `${box} ${type} ${cause}`;
-  const stage = retrying ? (failed ? "failing" : "retrying") : "failed";
-  const members = () => list(place, box, { type, cause, state: !cause && "failed" }, "the failures", group.count);
-  return card(place, key,
-    [strong(stage, `state ${failed ? "failed" : "retrying"}`), ` in ${place.service}: `, strong(`${group.isCut ? "at least " : ""}${work(group, group.count)}`)],
-    [groupButtons(place, group), pauseButton(place, group)],
-    note(example.last_error ?? cause ?? "No error was recorded."),
-    small(
-      ["for example ", journeyLink(example.subject ?? example.id)],
-      `since ${time(group.since)}`,
-      failed && retrying && `${figure(failed)} failed, ${figure(retrying)} retrying`,
-      group.next_attempt_at && `next attempt ${time(group.next_attempt_at)}`,
-    ),
-    details(`${place.peer} ${key}`, "Show each", members));
-}
-
-const paused = (place, each) => card(place, `paused ${each.box} ${each.type}`,
-  [strong("paused", "state warn"), ` in ${place.service}: `, strong(each.type)], pauseButton(place, each),
-  small(`by ${each.paused_by}`, `since ${time(each.paused_at)}`, `${figure(each.backlog)} waiting`));
-
-// Work that has not failed and is late all the same. It has no cause to be grouped by.
-function late(place) {
-  const { outbox, inbox, jobs } = place.status;
+function errorLines(place, type, failing) {
+  const { groups, error } = failuresOf(place, type);
+  const errors = groups.flatMap(errorsOf).sort((a, b) => b.count - a.count).slice(0, SHOWN_ERRORS);
+  const others = failing - total(errors, "count");
   return [
-    ["outbox", { state: "pending" }, "unpublished events", outbox.pending, Math.max(outbox.oldest_pending_seconds, outbox.oldest_replay_seconds)],
-    ["inbox", { state: "waiting" }, "events that wait to be applied", inbox.waiting, inbox.oldest_waiting_seconds],
-    ["jobs", { due: true }, "overdue jobs", null, jobs.oldest_due_seconds],
-  ].filter(([, , , , seconds]) => seconds > LATE_SECONDS).map(([box, filters, what, total, seconds]) => card(place, `late ${box}`,
-    [strong("late", "state warn"), ` in ${place.service}: `, strong(what)], [],
-    small(total && `${figure(total)} in all`, `the oldest for ${age(seconds)}`),
-    details(`${place.peer} late ${box}`, "Show each", () => list(place, box, filters, `the ${what}`, total))));
+    errors.map((each) => errorLine(place, type, each, each.count === failing)),
+    error && !place.stale && note(`Cannot read the errors. ${error.message}`),
+    others > 0 && note([`${figure(others)} ${errors.length ? "more have other errors" : "have errors that are not read yet"}. `,
+      listLink(place, type, { failing: true }, `See all ${figure(failing)}`)], "quiet"),
+  ];
 }
 
-function deadLetters(place) {
-  const { peer, service, status: { broker: { dead } } } = place;
-  // The count misses a letter that a look has in hand. So it may be one short, and only a look can say that all are gone.
-  const seen = state.wanted[`${peer} letters`] ?? 0;
-  if (!dead && !seen) return null;
-  const isWatched = seen <= WATCHED_LETTERS || Math.abs(dead - seen) > 1;
-  const reading = readList("dead-letters", { peer }, FIRST_LETTERS, isWatched ? LETTERS_MS : Infinity);
-  const { items = [], total = dead ?? seen } = reading.value ?? {};
-  state.wanted[`${peer} letters`] = total;
-  return (dead || total) && card(place, "dead letters",
-    [strong("dead", "state failed"), ` in ${service}: `, strong(count(total, "letter")), " that could not be stored"],
-    letterButtons(place, total, items),
-    small(reading.at && `as of ${time(reading.at)}`), items.map(deadLetter), doubts(reading, place, "the dead letters", total));
+function typeCard(place, type) {
+  const failing = total(type.unfinished, "failing");
+  if (!failing && !type.paused_at && !type.unfinished.some((each) => each.trouble || ["held", "left"].includes(each.reason))) return null;
+  const [stage, style] = type.failed ? ["failed", "failed"] : type.paused_at ? ["paused", "quiet"] : failing ? ["failing", "warn"] : ["waiting", "quiet"];
+  return article({ key: `${place.peer} ${type.box} ${type.type}`, className: place.stale ? "stale" : "" },
+    [strong(stage, `state ${style}`), ` in the ${type.box} of ${place.service}: `, strong(type.type)], typeButtons(place, type),
+    note(tallyLinks(place, type), ""),
+    type.unfinished.map((each) => why(place, type, each)).filter(Boolean).map((reason) => note(reason, "quiet")),
+    failing && errorLines(place, type, failing));
 }
 
-export const attention = (places) => places.filter((place) => place.complete).map((place) => [
-  place.groups.map((group) => failures(place, group)),
-  place.status.outbox.failed && list(place, "outbox", { state: "failed" }, "the events that cannot be sent", place.status.outbox.failed),
-  place.types.filter((each) => each.paused_at).map((each) => paused(place, each)),
-  late(place),
-  deadLetters(place),
+const deadLetters = (place, dead) => article({ key: `${place.peer} dead letters`, className: place.stale ? "stale" : "" },
+  [strong("dead", "state failed"), ` in ${place.service}: `, listLink(place, { box: "dead-letters" }, {}, count(dead, "letter")), " that could not be stored"],
+  requeueButton(place, dead));
+
+export const attention = (places) => places.map((place) => [
+  place.types.map((type) => typeCard(place, type)),
+  place.status?.broker.dead && deadLetters(place, place.status.broker.dead),
 ]);

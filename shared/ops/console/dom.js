@@ -16,8 +16,8 @@ export const buttons = (...each) => element("div", { className: "buttons" }, eac
 // Not `disabled`, which would take the keyboard's focus away.
 export const button = (label, onclick, off) => element("button", { key: label, onclick, ariaDisabled: String(!!off) }, label);
 
-// Stands for the article that `build` makes. That is called only when `inputs` have changed, so long lists cost little.
-export const lazily = (key, inputs, build) => element("article", { key, version: JSON.stringify(inputs), build });
+export const article = (properties, title, actions, ...rest) =>
+  element("article", properties, element("header", {}, element("p", {}, title), buttons(actions)), rest);
 
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
 const CALENDAR = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
@@ -68,26 +68,21 @@ export function show(parent, wanted, spare = true) {
   if (hadFocus && !parent.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
 }
 
-function update(node, wanted) {
-  if (node instanceof Text) return node.data === wanted.data ? node : Object.assign(node, { data: wanted.data });
-  if (wanted.build && node.version === wanted.version) return node;
-  const model = wanted.build?.() ?? wanted;
+function update(node, model) {
+  if (node instanceof Text) return node.data === model.data ? node : Object.assign(node, { data: model.data });
   for (const name of new Set([...node.getAttributeNames(), ...model.getAttributeNames()])) {
     if (name === "open" || node.getAttribute(name) === model.getAttribute(name)) continue;
     if (model.hasAttribute(name)) node.setAttribute(name, model.getAttribute(name));
     else node.removeAttribute(name);
   }
   show(node, [...model.childNodes]);
-  return Object.assign(node, { version: wanted.version, onclick: model.onclick, ontoggle: model.ontoggle });
+  return Object.assign(node, { onclick: model.onclick, ontoggle: model.ontoggle });
 }
 
 function retire(node) {
   node.classList.add("gone");
-  node.querySelector(".state")?.replaceChildren("no longer listed");
-  for (const each of [node, ...node.querySelectorAll("article, button")]) {
-    each.version = null;
-    if (each.matches("button")) each.ariaDisabled = "true";
-  }
+  for (const each of node.querySelectorAll(".state")) each.replaceChildren("no longer listed");
+  for (const each of node.matches("button") ? [node] : node.querySelectorAll("button")) each.ariaDisabled = "true";
 }
 
 // A pointer that was left somewhere aims at nothing, once its owner has typed or followed a link.

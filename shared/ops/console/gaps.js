@@ -3,8 +3,9 @@
 import { act } from "./acting.js";
 import { $, button, count, element, note, strong } from "./dom.js";
 import { readPlaces } from "./places.js";
-import { named, retrying } from "./repairs.js";
+import { described, retrying } from "./repairs.js";
 import { ask } from "./state.js";
+import { named } from "./words.js";
 
 const LISTED = 50;
 
@@ -24,16 +25,17 @@ function missing(event, producer) {
   const label = { published: "Send again", failed: "Retry" }[event.state];
   const sendInstead = () => {
     $("dialog").close("no");
-    act(retrying({ ...event, box: "outbox", peer: producer.peer, service: producer.service }, label));
+    act(retrying({ ...event, box: "outbox", place: producer }, label));
   };
   return [strong(named(event)), ` is ${event.state} in ${producer.service}. `, label && button(label, sendInstead)];
 }
 
-export function skipGaps({ source, subject, service, peer, waits_for: through }, what) {
+export function skipGaps(row) {
+  const { source, subject, place: { service, peer }, waits_for: through } = row;
   // With `through`, a click on a row that is out of date cannot give up a later gap.
   const choice = { source, subject, through };
   return {
-    name: `Skip gaps before ${what}`, path: "inbox/skip-gaps", body: choice,
+    name: `Skip gaps before ${described(row)}`, path: "inbox/skip-gaps", body: choice,
     async question() {
       const { items: gaps } = await ask("inbox/skip-gaps", { ...choice, peer, limit: 500 });
       const producer = readPlaces().find((place) => `/${place.service}` === source);

@@ -5,16 +5,17 @@ import { activity, latest } from "./activity.js";
 import { attention } from "./attention.js";
 import { $, element, show, steadily } from "./dom.js";
 import { journey } from "./journey.js";
+import { list } from "./list.js";
 import { readPlaces } from "./places.js";
 import { replay } from "./repairs.js";
-import { begin, changed, dropUnusedReadings, keepToken, keptToken, search, signOut, state } from "./state.js";
+import { begin, changed, dropUnusedReadings, go, keepToken, keptToken, queryOf, signOut, state } from "./state.js";
 import { verdict } from "./verdict.js";
 
 const TICK_MS = 500;
 const TITLE = document.title;
 let drawn = {};
 
-// Nothing of another token or another search is spared, not even what is open.
+// Nothing of another token or another view is spared, not even what is open.
 function clearWhatIsPast() {
   if (drawn.state !== state) {
     const parts = "#service, #caller, #verdict, #attention, #activity, #latest, #outcomes, #question, select";
@@ -23,11 +24,11 @@ function clearWhatIsPast() {
     $("dialog").close("no");
     document.title = TITLE;
   }
-  if (drawn.state !== state || drawn.search !== state.search) {
-    $("#journey").replaceChildren();
-    $("#search input").value = state.search;
+  if (drawn.state !== state || drawn.view !== state.view) {
+    $("#view").replaceChildren();
+    $("#search input").value = state.view.subject ?? "";
     // This also takes a token out of the address.
-    history.replaceState(null, "", location.pathname + (state.search && `?${new URLSearchParams({ subject: state.search })}`));
+    history.replaceState(null, "", `${location.pathname}?${queryOf(state.view)}`.replace(/\?$/, ""));
   }
 }
 
@@ -41,13 +42,13 @@ function drawSignedIn() {
   show($("#service"), about?.service);
   show($("#caller"), about && `${about.caller}${mayRepair ? "" : " (read only)"}`);
   show($("#verdict"), view);
-  show($("#journey"), state.search && journey(state.search, places));
+  show($("#view"), state.view.list ? list(state.view, places) : state.view.subject && journey(state.view.subject, places));
   show($("#attention"), attention(places));
   show($("#activity"), activity(places));
   show($("#latest"), latest(places));
   show($("select"), ["", ...Object.keys(status?.subscribers ?? {})].map((value) => element("option", { value }, value || "every subscriber")));
   show($("#outcomes"), outcomes(), false);
-  $("#replay").hidden = !mayRepair;
+  $("#replay").hidden = !mayRepair || !status || status.broker.absent;
   $("#replay button").ariaDisabled = working("Replay");
 }
 
@@ -63,14 +64,14 @@ function draw() {
   else drawSignedIn();
   if (state.needs && drawn.state !== state) $("#sign-in input").focus();
   dropUnusedReadings();
-  drawn = { state, search: state.search };
+  drawn = { state, view: state.view };
 }
 
 // It takes the token alone, in quotes, as a header, or in the whole link that `orderflow up` prints.
-function signIn(text, search) {
+function signIn(text, view) {
   const token = text.split("#token=").at(-1).replace(/["'`]/g, "").trim().replace(/^(authorization:\s*)?bearer(\s+|$)/i, "").replace(/\s/g, "");
   if (token) keepToken(token);
-  begin(token ? { search } : { search, needs: "token", refusal: "The token is empty. Paste one that has the scope ops or ops:read." });
+  begin(token ? { view } : { view, needs: "token", refusal: "The token is empty. Paste one that has the scope ops or ops:read." });
 }
 
 function onSubmit(selector, handle) {
@@ -80,10 +81,10 @@ function onSubmit(selector, handle) {
   };
 }
 
-onSubmit("#sign-in", ({ token }) => signIn(token, state.search));
-onSubmit("#search", ({ text }) => search(text.trim()));
+onSubmit("#sign-in", ({ token }) => signIn(token, state.view));
+onSubmit("#search", ({ text }) => go({ subject: text.trim() }));
 onSubmit("#replay", ({ since, to }) => replay(since, to));
-$("#search input").oninput = (event) => { if (!event.target.value) search(""); };
+$("#search input").oninput = (event) => { if (!event.target.value) go({}); };
 $("#sign-out").onclick = signOut;
 
 // The second half of a double click does nothing, whichever button has come to be under it.
@@ -99,10 +100,10 @@ setInterval(changed, TICK_MS);
 
 // A token in the fragment is never sent to a server.
 function followAddress(isNewVisit) {
-  const search = new URLSearchParams(location.search).get("subject")?.trim() ?? "";
-  if (location.hash.startsWith("#token=")) return signIn(location.hash, search);
-  if (isNewVisit) return begin({ search });
-  state.search = search;
+  const view = Object.fromEntries(new URLSearchParams(location.search));
+  if (location.hash.startsWith("#token=")) return signIn(location.hash, view);
+  if (isNewVisit) return begin({ view });
+  state.view = view;
   changed();
 }
 

@@ -1,24 +1,29 @@
 // This service and its peers, each with what is known of it, or the reason why nothing is.
 
-import { read } from "./state.js";
+import { ask, read, state } from "./state.js";
 
-const ABOUT_MS = 30000;
-
-// Work that has waited longer than this is late.
-export const LATE_SECONDS = 10;
+async function look(peer, abouts) {
+  abouts[peer] = await ask("about", { peer });
+  if (!("has_docs" in abouts[peer])) throw new Error("It runs an older release. Open its own console.");
+  try {
+    return { status: await ask("status", { peer }), activity: await ask("activity", { peer }) };
+  } catch (error) {
+    if (!error.slug?.endsWith("silent")) throw error;
+    // This needs no database. So if the service answers it, the database is what has kept the service silent.
+    await ask("about", { peer });
+    throw Object.assign(error, { slug: "database-unavailable" });
+  }
+}
 
 function place(peer) {
-  const readings = [read("about", { peer }, ABOUT_MS), ...["status", "activity", "inbox/failures", "jobs/failures"].map((path) => read(path, { peer }))];
-  const [about, status, activity, inbox, jobs] = readings.map((reading) => reading.value);
+  const { value, error, stale } = read(["place", peer], () => look(peer, state.abouts));
+  const about = state.abouts[peer];
+  const types = value?.activity.types ?? [];
   return {
-    peer, about, status, activity,
-    service: about?.service,
-    mayRepair: Boolean(about?.may_repair),
-    groups: Object.entries({ inbox, jobs }).flatMap(([box, failures]) => (failures?.items ?? []).map((group) => ({ ...group, box, isCut: failures.is_cut }))),
-    types: activity?.types ?? [],
-    error: readings.find((reading) => reading.error)?.error,
-    stale: readings.some((reading) => reading.stale),
-    complete: readings.every((reading) => reading.value),
+    ...value, peer, about, types, error, stale, service: about?.service, mayRepair: about?.may_repair,
+    // A browser has only six connections to this service, so a place that hangs is asked nothing more.
+    read: (name, load, isWanted = () => true) => read([peer, name], load, (known) => !error && isWanted(known)),
+    typeOf: ({ box, type }) => types.find((each) => each.box === box && each.type === type) ?? { unfinished: [] },
   };
 }
 
@@ -34,7 +39,8 @@ export function readPlaces() {
   return [own, ...peers];
 }
 
-export const pauseOf = (place, { box, type }) => place.types.find((each) => each.box === box && each.type === type && each.paused_at);
-
-// What a row or a button needs to know of its place.
-export const where = ({ peer, service, mayRepair }) => ({ peer, service, mayRepair });
+// A type's failures by cause. They can take seconds to work out, so they are read only while something is failing.
+export function failuresOf(place, { box, type }) {
+  const { value, error } = place.read([box, "failures"], () => ask(`${box}/failures`, { peer: place.peer }));
+  return { error, groups: value?.items.filter((group) => group.type === type) ?? [] };
+}

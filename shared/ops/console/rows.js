@@ -1,63 +1,31 @@
-// One message, job or dead letter, and what there is to say about a list of them.
+// One message, job or dead letter.
 
-import { $, button, buttons, count, element, figure, lazily, note, small, strong, time } from "./dom.js";
-import { pauseOf, where } from "./places.js";
-import { named, rowButtons } from "./repairs.js";
-import { changed, read, renew, search, state } from "./state.js";
+import { offer } from "./acting.js";
+import { article, count, element, note, small, strong, time } from "./dom.js";
+import { skipGaps } from "./gaps.js";
+import { rowButtons } from "./repairs.js";
+import { ask, changed, state } from "./state.js";
+import { journeyLink, label, named, why } from "./words.js";
 
-const MORE = 100;
+// Lists leave larger payloads out. One is fetched while it is open.
+export const PAGE = { limit: 50, payload_limit: 10000 };
 
-export const rowsOf = (reading, place, box) => (reading.value?.items ?? []).map((item) => ({
-  ...item, ...where(place), box,
-  stale: reading.stale,
-  pausedBy: pauseOf(place, { box, type: item.type })?.paused_by,
-  isAfterGap: item.state === "waiting" && !item.behind && !item.next_attempt_at && item.waits_for > 0 && !pauseOf(place, { box, type: item.type }),
-}));
+export const rowsOf = (page, place, box) => page.items.map((item) => ({ source: `/${place.service}`, ...item, place, box }));
 
-// Nothing when the list is whole, or when the verdict already says why it is not.
-export function doubts(reading, place, what, total) {
-  const { value, error, key } = reading;
-  if (place.stale) return [];
-  if (error) return [note(`Cannot read ${what}. ${error.message}`)];
-  if (!value) return [note(`Reading ${what}…`, "quiet")];
-  const more = () => { state.wanted[key] = value.items.length + MORE; renew([reading]); };
-  return !value.next_cursor ? [] : [element("p", { key, className: "quiet" },
-    `${value.items.length} of ${total > value.items.length ? figure(total) : "more"} ${what.replace(/^the /, "")} are shown. `, button("Show more", more))];
-}
-
-export function journeyLink(text, label = text) {
-  const onclick = (event) => {
-    event.preventDefault();
-    search(text);
-    $("#journey").focus({ preventScroll: true });
-    $("#search").scrollIntoView();
-  };
-  return element("a", { href: `?${new URLSearchParams({ subject: text })}`, onclick }, label);
-}
-
-// Why a row that has not failed is not moving, if there is a reason.
-export function reason(row) {
-  if (row.behind) return ["Waits behind ", journeyLink(row.behind.id, named(row.behind)), `, which is ${row.behind.state}.`];
-  if (row.pausedBy && ["waiting", "scheduled", "retrying"].includes(row.state)) return `Its type was paused by ${row.pausedBy}.`;
-  return row.isAfterGap && `Waits for #${row.waits_for}, which has not arrived.`;
-}
-
-export const article = (properties, title, actions, ...rest) =>
-  element("article", properties, element("header", {}, element("p", {}, title), buttons(actions)), rest);
+export const whyOf = (row) => row.behind ? ["It comes after ", journeyLink(row.behind.id, named(row.behind)), "."] : why(row.place, row.place.typeOf(row), row);
 
 // `content` is called only while it is open.
 export function details(key, summary, content) {
-  const open = Boolean(state.wanted[key]);
+  const open = Boolean(state.open[key]);
   // The element that a drawing makes only to compare is toggled too, but is never on the page.
-  const ontoggle = ({ target }) => { if (target.isConnected) { state.wanted[key] = target.open; changed(); } };
+  const ontoggle = ({ target }) => { if (target.isConnected) { state.open[key] = target.open; changed(); } };
   return element("details", { key: "details", open, ontoggle }, element("summary", {}, summary), open && content());
 }
 
 const text = (content) => element("pre", { tabIndex: 0 }, content);
 
-// Lists leave large payloads out. One is fetched while it is open.
-function payloadOf({ payload, progress, origin, box, id, peer }) {
-  const whole = payload === null && read(box, { id, peer }, Infinity);
+function payloadOf({ payload, progress, origin, box, id, place }) {
+  const whole = payload === null && place.read([box, id], () => ask(box, { id, peer: place.peer }), (known) => !known);
   const { payload: data = payload, payload_start: start } = whole.value?.items[0] ?? {};
   if (start) return `${start}…\n\nThe rest is left out, as it is larger than an event may be.`;
   if (whole && !whole.value) return whole.error?.message ?? "Reading…";
@@ -66,16 +34,13 @@ function payloadOf({ payload, progress, origin, box, id, peer }) {
 }
 
 export function row(entry) {
-  const { box, id, service, origin } = entry;
-  const key = `${entry.peer} ${box} ${id}`;
-  const payload = state.wanted[key] && payloadOf(entry);
-  const busy = state.outcomes.filter((each) => each.working && each.name.includes(entry.subject ?? entry.key ?? id)).map((each) => each.name);
-  const at = (label, moment) => moment && `${label} ${time(moment)}`;
+  const { box, id, place, origin, reason } = entry;
+  const key = `${place.peer} ${box} ${id}`;
+  const at = (what, moment) => moment && `${what} ${time(moment)}`;
   const error = entry.last_error ?? entry.cause;
-  return lazily(key, [entry, payload, busy], () => article(
-    { className: `${entry.stale ? "stale" : ""} ${entry.marked ? "marked" : ""}` },
-    [strong(entry.state, `state ${entry.state}`), ` in the ${box} of ${service}: `, strong(named(entry))],
-    rowButtons(entry),
+  return article({ key, className: `${place.stale ? "stale" : ""} ${entry.marked ? "marked" : ""}` },
+    [strong(label(reason ?? entry.state), `state ${reason ?? entry.state}`), ` in the ${box} of ${place.service}: `, strong(named(entry))],
+    reason === "gap" ? offer(place, "Skip gaps", skipGaps(entry)) : rowButtons(entry),
     small(
       entry.subject && !entry.searched && ["subject ", journeyLink(entry.subject)],
       entry.causedBy ? `caused by ${entry.causedBy}` : origin?.actor && `begun by ${origin.actor}`,
@@ -84,22 +49,17 @@ export function row(entry) {
       at(box === "inbox" ? "received" : "written", entry.created_at),
       at("published", entry.published_at),
       at(`replayed${entry.replay_to ? ` to ${entry.replay_to}` : ""}`, entry.replayed_at),
-      at("due", ["scheduled", "retrying"].includes(entry.state) && (entry.run_at ?? entry.next_attempt_at)),
+      at("due", reason === "scheduled" && entry.until),
       at("finished", entry.finished_at),
       entry.discarded_by && `discarded by ${entry.discarded_by}`,
       `id ${entry.event_id ?? id}`,
     ),
-    error && note(error), reason(entry) && note(reason(entry), "warn"),
-    entry.mayRepair && details(key, entry.payload === null ? `Payload, ${count(entry.payload_bytes, "byte")}` : "Payload", () => text(payload)),
-  ));
+    error && note(error, entry.is_failing ? "bad" : "quiet"), whyOf(entry) && note(whyOf(entry), "quiet"),
+    place.mayRepair && details(key, entry.payload === null ? `Payload, ${count(entry.payload_bytes, "byte")}` : "Payload", () => text(payloadOf(entry))));
 }
 
-export function deadLetter(letter) {
-  const key = `dead ${letter.message_id}`;
-  return lazily(key, [letter, state.wanted[key]], () => article(
-    {}, [strong("dead letter", "state failed"), ` of ${count(letter.body_bytes, "byte")}`], [],
-    small(`id ${letter.message_id}`, letter.dead_at ? `dead since ${time(letter.dead_at)}` : "time unknown"),
-    note(letter.error),
-    letter.body !== null && details(key, letter.body_is_cut ? "Body, cut to its first 10,000 bytes" : "Body", () => text(letter.body)),
-  ));
-}
+export const deadLetter = (letter) => article({ key: letter.message_id },
+  [strong("dead letter", "state failed"), ` of ${count(letter.body_bytes, "byte")}`], [],
+  small(`id ${letter.message_id}`, letter.dead_at ? `dead since ${time(letter.dead_at)}` : "time unknown"),
+  note(letter.error),
+  letter.body !== null && details(letter.message_id, letter.body_is_cut ? "Body, cut to its first 10,000 bytes" : "Body", () => text(letter.body)));

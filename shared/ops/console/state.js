@@ -3,16 +3,13 @@
 const REFRESH_MS = 2000;
 const LATE_AFTER_MS = 6000;
 const ANSWER_SECONDS = 10;
-const PAYLOAD_BYTES = 10000;
-// After one of these, any other call to that service would fail in the same way.
-const OUTAGES = ["silent", "peer-silent", "database-unavailable"];
+// Several services may share a host, each under its own prefix.
+const KEY = `orderflow ${location.pathname}`;
 
 export let state;
 
 export const changed = () => dispatchEvent(new Event("statechange"));
-
-// Several services may share a host, each under its own prefix.
-const KEY = `orderflow ${location.pathname}`;
+export const queryOf = (fields) => String(new URLSearchParams(Object.entries(fields).filter(([, value]) => value)));
 
 // A tab keeps its token beside a mark that all tabs share. Signing out changes the mark, which ends every kept token:
 // also that of a tab which is asleep, or shows another site just now.
@@ -30,35 +27,33 @@ export function signOut() {
   begin({ needs: "token" });
 }
 
-// `needs` is "token" or "login" while the page is shut. With no token, the application's cookie may let it in.
-export function begin({ search = "", needs, refusal }) {
+// `view` is the address's query: a search or a list. `needs` is "token" or "login" while the page is shut.
+// With no token, the application's cookie may let it in.
+export function begin({ view = {}, needs, refusal }) {
   state?.calls.abort();
-  state = {
-    token: keptToken(), search, needs, refusal, readings: new Map(), lines: new Map(), wanted: {}, outcomes: [], noticed: {},
-    calls: new AbortController(),
-  };
+  const memory = { readings: new Map(), abouts: {}, open: {}, outcomes: [], noticed: {} };
+  state = { token: keptToken(), view, needs, refusal, ...memory, calls: new AbortController() };
   changed();
 }
 
 function shut(response, detail) {
   sessionStorage.removeItem(KEY);
-  if (state.token) return begin({ search: state.search, needs: "token", refusal: detail ?? "The token was refused." });
-  begin({ search: state.search, needs: /bearer/i.test(response.headers.get("www-authenticate")) ? "token" : "login" });
+  const takesToken = state.token || /bearer/i.test(response.headers.get("www-authenticate"));
+  begin({ view: state.view, needs: takesToken ? "token" : "login", refusal: state.token && (detail ?? "The token was refused.") });
 }
 
-// Shows a journey, and gives it an address of its own, so that Back leads to the one before.
-export function search(text) {
-  if (text === state.search) return;
-  history.pushState(null, "", location.pathname + (text && `?${new URLSearchParams({ subject: text })}`));
-  state.search = text;
+// Each view has an address of its own, so that it can be shared, and Back leads to the one before.
+export function go(view) {
+  if (queryOf(view) === queryOf(state.view)) return;
+  history.pushState(null, "");
+  state.view = view;
   changed();
 }
 
 // Calls an /ops route of this service or, through it, of a peer. An error has the `slug` of the problem's type.
 export async function ask(path, { peer, body, seconds = ANSWER_SECONDS, ...query } = {}) {
   const { token, calls } = state;
-  const parameters = new URLSearchParams(Object.entries({ ...query, peer }).filter(([, value]) => value));
-  const response = await fetch(`ops/${peer ? "peer/" : ""}${path}?${parameters}`, {
+  const response = await fetch(`ops/${peer ? "peer/" : ""}${path}?${queryOf({ ...query, peer })}`, {
     method: body ? "POST" : "GET",
     headers: { "Content-Type": "application/json", ...token && { Authorization: `Bearer ${encodeURI(token)}` } },
     body: body && JSON.stringify(body),
@@ -77,54 +72,24 @@ export async function ask(path, { peer, body, seconds = ANSWER_SECONDS, ...query
   throw Object.assign(error, { slug: answer?.type?.split("/").at(-1) ?? "silent", refused: response.status >= 400 && response.status < 500 });
 }
 
-// A browser has only six connections to this service. The readings of each service take turns on one of them,
-// so that a peer which hangs does not make the others look silent.
-function inTurn(peer, load) {
-  const { lines, calls } = state;
-  const before = lines.get(peer)?.catch((error) => { if (OUTAGES.includes(error.slug)) throw error; });
-  const turn = Promise.resolve(before).then(() => calls.signal.throwIfAborted()).then(load)
-    .finally(() => lines.get(peer) === turn && lines.delete(peer));
-  lines.set(peer, turn);
-  return turn;
-}
-
-// A view says what it needs, and gets the latest reading of exactly that: { value, at, error, stale }.
-// Each reading renews itself, and one that takes long does so less often. One that no view asks for is dropped.
-export function read(path, options = {}, every = REFRESH_MS, load = () => ask(path, options)) {
-  const key = JSON.stringify([path, options]);
-  const reading = state.readings.get(key) ?? { key, took: 0 };
+// A view names what it needs, and gets the latest reading of exactly that: { value, error, stale }.
+// Each reading renews itself while `isWanted`, and a slow one does so less often. One that no view asks for is dropped.
+export function read(name, load, isWanted = () => true) {
+  const key = JSON.stringify(name);
+  const reading = state.readings.get(key) ?? { asked: 0, took: 0 };
   state.readings.set(key, reading);
-  const pause = reading.error ? REFRESH_MS : Math.max(every, Math.min(3 * reading.took, LATE_AFTER_MS));
-  if (!reading.loading && (reading.outdated || !(Date.now() - reading.asked < pause))) {
+  const isDue = Date.now() - reading.asked > Math.max(REFRESH_MS, Math.min(3 * reading.took, LATE_AFTER_MS));
+  if (!reading.loading && (reading.outdated || (isDue && isWanted(reading.value)))) {
     Object.assign(reading, { loading: true, outdated: false, asked: Date.now() });
-    inTurn(options.peer, () => load(reading))
-      .then((value) => ({ value, at: Date.now(), error: null }), (error) => ({ error }))
-      .then((result) => { Object.assign(reading, result, { loading: false, took: Date.now() - reading.asked }); changedSoon(); });
+    load().then((value) => ({ value, error: null }), (error) => ({ error }))
+      .then((result) => Object.assign(reading, result, { loading: false, took: Date.now() - reading.asked })).then(changed);
   }
-  const late = reading.loading && Date.now() - reading.asked > LATE_AFTER_MS;
-  return Object.assign(reading, { used: true, stale: Boolean(reading.error || late) });
+  const isLate = reading.loading && Date.now() - reading.asked > LATE_AFTER_MS;
+  return Object.assign(reading, { used: true, stale: Boolean(reading.error || isLate) });
 }
 
-// Answers come in bunches, and one drawing does for all.
-let soon = null;
-const changedSoon = () => soon ??= setTimeout(() => { soon = null; changed(); }, 50);
-
-// A reading of the start of a list: `first` items, until the operator asks for more.
-export function readList(path, options, first, every) {
-  return read(path, options, every, async ({ key }) => {
-    const wanted = state.wanted[key] ?? first;
-    let list = { items: [] };
-    do {
-      const limit = Math.min(500, wanted - list.items.length);
-      const page = await ask(path, { ...options, limit, cursor: list.next_cursor, payload_limit: PAYLOAD_BYTES });
-      list = { ...page, items: [...list.items, ...page.items] };
-    } while (list.next_cursor && list.items.length < wanted);
-    return list;
-  });
-}
-
-export function renew(readings = state.readings.values()) {
-  for (const reading of readings) reading.outdated = true;
+export function renew() {
+  for (const reading of state.readings.values()) reading.outdated = true;
   changed();
 }
 

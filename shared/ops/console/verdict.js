@@ -1,122 +1,108 @@
 // The one verdict: all is well, or what is not and since when. Each cause gets one line, and its consequences none.
 
-import { briefly, count, element, figure, note, secondsBetween, small, time } from "./dom.js";
-import { LATE_SECONDS } from "./places.js";
+import { briefly, count, element, note, small, time } from "./dom.js";
+import { failuresOf } from "./places.js";
 import { state } from "./state.js";
+import { label, listLink, total, why, work } from "./words.js";
 
 const SHOWN = 4;
 const LONG_QUEUE = 10000;
-const LEVELS = { bad: "✖", warn: "▲", unknown: "?", good: "✔" };
+// The gravest first. What waits on purpose is "quiet", and leaves the verdict good.
+const LEVELS = { bad: "✖", warn: "▲", unknown: "?", good: "✔", quiet: "·" };
 
-// `key` stays the same for as long as the trouble does. Without a `since`, it counts from when the page saw it.
-const trouble = (level, key, text, since, detail) => ({ level, key, text, since, detail });
+const line = (level, text, since, detail, list) => ({ level, text: since ? `${text}, since ${since}` : text, detail, list });
 const names = (places) => places.map((place) => place.service).join(" and ");
-const earliest = (moments) => moments.filter(Boolean).sort((a, b) => new Date(a) - new Date(b))[0];
-const inBox = (place, box) => place.types.filter((each) => each.box === box);
 
-export const work = ({ box, type }, number) => count(number, `${type} ${box === "jobs" ? "job" : "event"}`);
+// An outage leaves no record, so it counts from when the page saw it, until the page sees that it is over.
+// `isWrong` is null while that is not known.
+function seenSince(key, isWrong) {
+  if (isWrong === false) state.noticed[key] = null;
+  return isWrong && (state.noticed[key] ??= `${time(Date.now())}${key in state.noticed ? "" : " or earlier"}`);
+}
 
-function outage({ service, peer, error }) {
+function outage({ service, peer, error, stale, status }, queue) {
   const [level, text, detail] = {
-    "silent": ["bad", `${service} is not answering`],
-    "peer-silent": ["bad", `${service} is not answering`, peer !== service && `At ${peer}`],
+    "silent": navigator.onLine ? ["bad", `${service} is not answering`, "It is down, or this browser cannot reach it."]
+      : ["unknown", "This browser is offline", "Nothing is known of the services."],
+    "peer-silent": ["bad", `${service} is not answering`, peer !== service && `At ${peer}.`],
     "peer-refused": ["unknown", `${service} refuses this token`],
-    "database-unavailable": ["bad", `The database of ${service} is unavailable`, "It is down, busy or not migrated."],
+    "database-unavailable": ["bad", `The database of ${service} is unavailable`, "It is down, slow or not migrated."],
   }[error?.slug] ?? ["unknown", `Cannot tell the state of ${service}`, error?.message ?? "It is slow to answer."];
-  return trouble(level, `outage ${service}`, text, null, detail);
+  const since = seenSince(`outage ${service}`, stale || !status ? level === "bad" || null : false);
+  return stale && line(level, text, since, [detail, queue?.queued && ` Its queue holds ${count(queue.queued, "event")}.`]);
 }
 
-function brokerTroubles(places) {
-  const those = (test) => places.filter((place) => test(place.status.broker));
-  const [down, blocked] = [those((broker) => !broker.connected && !broker.unknown), those((broker) => broker.blocked)];
-  const unsure = those((broker) => broker.unknown || (broker.connected && broker.blocked === null));
-  const isBusy = unsure.every((place) => place.status.broker.too_busy);
-  const unsent = (some) => earliest(some.flatMap((place) => inBox(place, "outbox")).map((each) => each.backlog_since));
+function brokerLines(places) {
+  const those = (key, test) => places.filter((place) => seenSince(`${key} ${place.service}`, test(place.status.broker)));
+  const down = those("broker", (broker) => broker.unknown ? null : !broker.connected);
+  const blocked = those("alarm", (broker) => broker.blocked);
+  const unsure = places.filter(({ status: { broker } }) => broker.unknown || (broker.connected && broker.blocked === null));
   return [
-    down.length && { ...trouble("bad", "broker", `The broker is not answering ${names(down)}`), notAfter: unsent(down) },
-    blocked.length && { ...trouble("bad", "alarm", "The broker is blocked by a memory or disk alarm"), notAfter: unsent(blocked) },
-    unsure.length && trouble("unknown", "broker unknown", "Cannot tell the state of the broker", null,
-      isBusy ? `${names(unsure)} is too busy to ask.` : `It is slow to answer ${names(unsure)}.`),
+    down.length && line("bad", `The broker is not answering ${names(down)}`, state.noticed[`broker ${down[0].service}`]),
+    blocked.length && line("bad", "The broker is blocked by a memory or disk alarm", state.noticed[`alarm ${blocked[0].service}`]),
+    unsure.length && line("unknown", "Cannot tell the state of the broker", null, `It is slow, or ${names(unsure)} is too busy to ask.`),
   ];
 }
 
-function queueTroubles(places, away) {
-  const explained = [...away, ...places.filter((place) => !place.status.broker.connected)];
-  const queues = Object.assign({}, ...places.map(({ service, status: { broker } }) => ({ ...broker.subscribers, ...broker.connected && { [service]: broker } })));
-  return Object.entries(queues).filter(([name]) => !explained.some((place) => place.service === name)).map(([name, { queued, consumers }]) => {
-    const holds = `Its queue holds ${count(queued ?? 0, "event")}.`;
-    if (consumers === 0) return trouble("bad", `queue ${name}`, `${name} is not consuming`, null, holds);
-    return queued > LONG_QUEUE && trouble("warn", `queue ${name}`, `${name} is behind`, null, holds);
-  });
+function queueLine(name, { queued, consumers }) {
+  const since = seenSince(`queue ${name}`, queued === null ? null : consumers === 0 || queued > LONG_QUEUE);
+  const [level, text] = consumers ? ["warn", "is behind"] : ["bad", "is not consuming"];
+  return since && line(level, `${name} ${text}`, since, `Its queue holds ${count(queued, "event")}.`);
 }
 
-// The types whose backlog is late for a reason that no other line gives.
-function lateTypes(place) {
-  const { activity, status: { broker, inbox } } = place;
-  const isUnexplained = {
-    outbox: broker.connected && !broker.blocked && !place.types.some((each) => each.failed),
-    inbox: inbox.oldest_waiting_seconds > LATE_SECONDS && !place.groups.some((group) => group.box === "inbox"),
-    jobs: true,
-  };
-  return place.types.filter((each) => isUnexplained[each.box] && !each.paused_at && each.backlog_since
-    && secondsBetween(each.backlog_since, activity.now) > LATE_SECONDS
-    && !place.groups.some((group) => group.box === each.box && group.type === each.type && group.retrying));
-}
-
-function workTroubles(place) {
-  const { service, groups, types, status: { broker, relay } } = place;
-  const at = (level, key, ...rest) => trouble(level, `${service} ${key}`, ...rest);
-  const waits = { outbox: "to be published", inbox: "to be applied", jobs: "to start" };
+function typeLines(place, type) {
+  const { service, status: { broker } } = place;
+  const failing = total(type.unfinished, "failing");
+  const groups = failing ? failuresOf(place, type).groups : [];
+  const error = groups.length && [briefly(groups[0].errors[0]?.last_error ?? groups[0].cause), total(groups, "different") > 1 && ", and other errors"];
+  const since = failing && time(Math.min(...type.unfinished.filter((each) => each.failing).map((each) => Date.parse(each.failing_since))));
+  const hasOwnCause = type.box !== "outbox" || (broker.connected && !broker.blocked);
+  const waits = (level, each, from) => line(level, `${work(type, each.count)}${each.is_cut ? " or more" : ""} ${label(each.reason)} in ${service}`,
+    from, why(place, type, each) || "This is a backlog, in which nothing has failed.", [place, type, { reason: each.reason }]);
   return [
-    ...groups.map((group) => at(group.failed ? "bad" : "warn", `${group.type} ${group.cause}`,
-      `${work(group, group.count)} ${group.retrying ? "failing" : "failed"} in ${service}`, group.since, briefly(group.example.last_error ?? group.cause))),
-    ...types.filter((each) => each.failed).map((each) => at("bad", each.type, `${service} cannot send ${work(each, each.failed)}`, each.failed_since)),
-    broker.dead && at("bad", "dead", `${service} has ${count(broker.dead, "dead letter")}`),
-    ...types.filter((each) => each.paused_at).map((each) => at("warn", `paused ${each.type}`,
-      `${each.type} is paused in ${service}`, each.paused_at, `By ${each.paused_by}, with ${figure(each.backlog)} waiting.`)),
-    ...lateTypes(place).map((each) => at("warn", `late ${each.type}`, `${work(each, each.backlog)} waiting ${waits[each.box]} in ${service}`,
-      each.backlog_since, each.box === "jobs" && !each.is_live && "No replica runs this type.")),
-    relay.advice && at("warn", "relay", `The relay of ${service} is misconfigured`, null, relay.advice),
+    failing && line(type.failed ? "bad" : "warn", `${work(type, failing)} ${type.failed === failing ? "failed" : "failing"} in ${service}`,
+      since, error, [place, type, { failing: true }]),
+    type.paused_at && line("quiet", `${type.type} is paused in ${service}`, time(type.paused_at), `By ${type.paused_by}.`),
+    type.unfinished.map((each) => each.trouble === "late" ? hasOwnCause && waits("warn", each, time(each.since)) : each.reason === "held" && waits("quiet", each)),
   ];
 }
 
-function troubles(places) {
-  const [own] = places;
+function placeLines(place) {
+  const { service, status: { broker: { dead }, relay } } = place;
+  const since = seenSince(`dead ${service}`, dead === null ? null : dead > 0);
+  return [
+    place.types.map((type) => typeLines(place, type)),
+    dead && line("bad", `${service} has ${count(dead, "dead letter")}`, since, null, [place, { box: "dead-letters" }, {}]),
+    relay.advice && line("warn", `The relay of ${service} is misconfigured`, null, relay.advice),
+  ];
+}
+
+function findings(places) {
   // The peers are reached through this service, so its silence says nothing of them.
-  if (places.some((place) => place.error?.slug === "silent")) return [outage({ ...own, error: { slug: "silent" } })];
-  const away = places.filter((place) => place.stale);
-  const known = places.filter((place) => place.complete && !place.stale);
-  const rank = (each) => Object.keys(LEVELS).indexOf(each.level);
-  return [...away.map(outage), ...brokerTroubles(known), ...queueTroubles(known, away), ...known.flatMap(workTroubles)]
-    .filter(Boolean).sort((a, b) => rank(a) - rank(b));
-}
-
-// A trouble that was there when the page was opened may be older than the page can tell.
-function withTimes(found, isFirstLook) {
-  const noticed = (key) => state.noticed[key] ?? { at: Date.now(), isBound: isFirstLook };
-  state.noticed = Object.fromEntries(found.map(({ key }) => [key, noticed(key)]));
-  return found.map((each) => {
-    const { at, isBound } = state.noticed[each.key];
-    const since = each.since ? time(each.since) : `${time(earliest([at, each.notAfter]))}${isBound ? " or earlier" : ""}`;
-    return { ...each, text: `${each.text}, since ${since}` };
-  });
+  if (places.some((place) => place.error?.slug === "silent")) return [outage({ ...places[0], stale: true, error: { slug: "silent" } })];
+  const known = places.filter((place) => place.status && !place.stale);
+  const withBroker = known.filter((place) => !place.status.broker.absent);
+  const queues = Object.assign({}, ...withBroker.map(({ service, status: { broker } }) => ({ ...broker.subscribers, ...broker.connected && { [service]: broker } })));
+  const isExplained = (name) => places.some((place) => place.service === name && (place.stale || !place.status?.broker.connected));
+  return [
+    places.map((place) => outage(place, queues[place.service])), brokerLines(withBroker),
+    Object.entries(queues).map(([name, queue]) => !isExplained(name) && queueLine(name, queue)), known.map(placeLines),
+  ].flat(Infinity).filter(Boolean);
 }
 
 export function verdict(places) {
   const [{ unwatched }] = places;
-  const isReading = places.some((place) => !place.complete && !place.stale);
-  const lines = withTimes(troubles(places), !state.hasLooked);
-  state.hasLooked ||= !isReading;
-  if (unwatched.length && !isReading) {
-    const calm = lines.length ? "" : `Nothing is wrong in ${names(places)}. `;
-    lines.push({ level: "unknown", text: `${calm}Cannot tell the state of ${unwatched.join(" and ")}`, detail: "Name it in CONSOLE_PEERS to see it here." });
-  }
-  if (!lines.length) lines.push(isReading ? { level: "unknown", text: "Reading…" } : { level: "good", text: `All is well in ${names(places)}` });
-  const [first] = lines;
+  const lines = findings(places);
+  const isCalm = lines.every((each) => each.level === "quiet");
+  if (places.some((place) => !place.status && !place.stale)) lines.push(isCalm && line("unknown", "Reading…"));
+  else if (unwatched.length) lines.push(line("unknown", `${isCalm ? `Nothing is wrong in ${names(places)}. ` : ""}Cannot tell the state of ${unwatched.join(" and ")}`,
+    null, "Name it in CONSOLE_PEERS to see it here."));
+  else lines.push(isCalm && line("good", `All is well in ${names(places)}`));
+  const sorted = Object.keys(LEVELS).flatMap((level) => lines.filter((each) => each.level === level));
   return {
-    title: `${LEVELS[first.level]} ${first.text}`,
-    view: element("div", { className: first.level },
-      lines.slice(0, SHOWN).map(({ level, text, detail }) => note([`${LEVELS[level]} ${text}`, detail && small(` ${detail}`)], level)),
-      lines.length > SHOWN && note(`And ${lines.length - SHOWN} more.`, "quiet")),
+    title: `${LEVELS[sorted[0].level]} ${sorted[0].text}`,
+    view: element("div", { className: sorted[0].level },
+      sorted.slice(0, SHOWN).map(({ level, text, detail, list }) => note([`${LEVELS[level]} `, list ? listLink(...list, text) : text, detail && small([" ", detail])], level)),
+      sorted.length > SHOWN && note(`And ${sorted.length - SHOWN} more.`, "quiet")),
   };
 }

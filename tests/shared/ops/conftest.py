@@ -19,7 +19,7 @@ _EMPTY = """
 DELETE FROM outbox_messages; DELETE FROM inbox_messages; DELETE FROM inbox_positions;
 DELETE FROM worker_jobs WHERE key IS DISTINCT FROM type;
 DELETE FROM effects; DELETE FROM notebooks; ALTER TABLE effects DROP CONSTRAINT IF EXISTS closed;
-UPDATE work_types SET paused_at = NULL, paused_by = NULL
+UPDATE work_types SET paused_at = NULL, paused_by = NULL, held_until = NULL; DELETE FROM worker_limits
 """
 
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import RedirectResponse
+from psycopg.conninfo import conninfo_to_dict
 
 from shared.ops import console_app
 from shared.runtime import Runtime
@@ -28,12 +29,13 @@ def current_admin(request: Request):
     return request.app.state.admins[request.cookies["session"]]
 
 
-def runtime_on(database_url):
-    return Runtime(Service("crm"), database_url=database_url)
+def runtime_on(database_url, worker=None):
+    """A database belongs to one service, so this takes the name of the one whose database it borrows."""
+    return Runtime(Service(conninfo_to_dict(database_url)["dbname"]), worker=worker, database_url=database_url)
 
 
-def host_app(database_url, operator=current_admin):
-    runtime = runtime_on(database_url)
+def host_app(database_url, worker=None):
+    runtime = runtime_on(database_url, worker)
 
     @asynccontextmanager
     async def lifespan(_):
@@ -43,7 +45,7 @@ def host_app(database_url, operator=current_admin):
     app = FastAPI(lifespan=lifespan)
     app.state.admins = {"s3cret": "ann"}
     app.add_exception_handler(NotSignedIn, lambda *_: RedirectResponse("/login", 303))
-    app.mount(PREFIX, console_app(runtime, operator=operator))
+    app.mount(PREFIX, console_app(runtime, operator=current_admin))
     return app
 
 

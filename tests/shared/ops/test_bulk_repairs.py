@@ -68,7 +68,7 @@ def test_retry_of_one_cause_leaves_the_other_and_counts_its_results(pair):
     other = pair.add_job("retrying", "1 hour", "chore.v1", error="Refused: 401")
     assert pair.receiver.post("/ops/jobs/retry", {"cause": "Down: #"}) == {"count": 0}
     results = final_results(pair.receiver, "jobs", cause="Down: #", state="retrying")
-    assert results == {"count": 3, "succeeded": 2, "failed": 1, "dropped": 0}
+    assert results == {"count": 3, "succeeded": 2, "failed": 1, "paused": 0, "dropped": 0}
     assert pair.count("receiver", "worker_jobs WHERE id = %s AND run_at > now()", other) == 1
 
 
@@ -79,7 +79,7 @@ def test_retrying_messages_run_now(pair):
     pair.sql("receiver", "UPDATE inbox_messages SET state = 'retrying', next_attempt_at = now() + interval '1 hour'")
     pair.open_receiver()
     results = final_results(pair.receiver, "inbox", type=f" {Note.type} ", state="retrying")
-    assert results == {"count": 2, "succeeded": 2, "failed": 0, "dropped": 0}
+    assert results == {"count": 2, "succeeded": 2, "failed": 0, "paused": 0, "dropped": 0}
 
 
 def test_discard_in_bulk_lets_the_followers_go_and_leaves_other_causes(pair):

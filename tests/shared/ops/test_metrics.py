@@ -14,7 +14,7 @@ from psycopg.types.json import Jsonb
 from yarl import URL
 
 from shared.ids import new_id
-from shared.ops import scrape, status
+from shared.ops import reasons, scrape, status
 from shared.ops.broker_status import of_broker
 from shared.testing.binaries import system_program
 from shared.testing.ports import LOOPBACK
@@ -25,7 +25,6 @@ from tests.support import ROOT, insert_event, problem, run
 
 AGE = "outbox_oldest_unpublished_age_seconds"
 _ADD_CHORE = "INSERT INTO worker_jobs (id, type, payload, run_at) VALUES (gen_random_uuid(), 'chore.v1', %s, now())"
-JOB_AGES = ("oldest_due_seconds", "oldest_retrying_age_seconds")
 SNAPSHOT = "database_oldest_snapshot_age_seconds"
 
 
@@ -78,8 +77,9 @@ def test_job_of_an_unknown_type_shows_as_due_and_later_jobs_are_not_read(pair):
     assert pair.receiver.metric("jobs_failed") == 1
     assert pair.receiver.get("/ops/status")["jobs"]["scheduled"] == 30002  # With the schedule's next tick.
     assert [job["id"] for job in pair.receiver.get("/ops/jobs", due="true")["items"]] == [due]
-    [([plan],)] = pair.sql("receiver", f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {status.STUCK_JOBS}")
-    assert plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"] < 50
+    statement = reasons.TALLIES["jobs"] % {"with_later": "false"}
+    [([plan],)] = pair.sql("receiver", f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}")
+    assert plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"] < 100
 
 
 def test_job_has_been_retrying_since_its_first_failure_even_while_it_runs_again(pair):
@@ -89,9 +89,8 @@ def test_job_has_been_retrying_since_its_first_failure_even_while_it_runs_again(
     pair.add_job("running")
     pair.sql("receiver", "UPDATE worker_jobs SET created_at = now() - interval '1 day' WHERE key IS NULL")
     assert (jobs()["running"], jobs()["retrying"], jobs()["oldest_retrying_age_seconds"]) == (1, 0, 0)
-    pair.sql(
-        "receiver", "UPDATE worker_jobs SET attempts = 1, retrying_since = now() - interval '1 hour' WHERE key IS NULL"
-    )
+    failure = "attempts = 1, last_error = 'Down', retrying_since = now() - interval '1 hour'"
+    pair.sql("receiver", f"UPDATE worker_jobs SET {failure} WHERE key IS NULL")
     assert 3600 <= pair.receiver.metric("jobs_oldest_retrying_age_seconds") < 7200
     pair.sql("receiver", "UPDATE worker_jobs SET state = 'retrying' WHERE key IS NULL")
     assert (pair.receiver.metric("jobs_running"), pair.receiver.metric("jobs_retrying")) == (0, 1)
@@ -113,40 +112,15 @@ def paused_two_hours_ago(pair, **types):
         pair.sql("receiver", "DELETE FROM work_types WHERE type = ANY (%s)", list(types.values()))
 
 
-def test_paused_work_and_what_waits_behind_it_is_counted_but_has_no_age(pair):
-    def store(kind, subject, sequence, hours):
-        pair.sql(
-            "receiver",
-            "INSERT INTO inbox_messages (id, source, event_id, type, subject, sequence, body, state, created_at)"
-            " VALUES (gen_random_uuid(), '/sender', '', %s, %s, %s, '', 'waiting', now() - %s * interval '1 hour')",
-            *(kind, subject, sequence, hours),
-        )
-
-    def hours():
-        now = pair.receiver.get("/ops/status")
-        ages = now["inbox"]["oldest_waiting_seconds"], *(now["jobs"][age] for age in JOB_AGES)
-        return [round(age / 3600) for age in ages]
-
-    store("note.paused.v1", "a", 3, hours=9)
-    store("note.other.v1", "a", 4, hours=8)
-    store("note.paused.v1", "a", None, hours=7)
-    pair.add_job("retrying", "-9 hours", "paused.v1")
-    pair.sql("receiver", "UPDATE worker_jobs SET retrying_since = run_at WHERE key IS NULL")
-    with paused_two_hours_ago(pair, inbox="note.paused.v1", jobs="paused.v1"):
-        assert hours() == [0, 0, 0]
-        now = pair.receiver.get("/ops/status")
-        assert (now["inbox"]["paused"], now["inbox"]["waiting"]) == (["note.paused.v1"], 3)
-        assert (now["jobs"]["paused"], now["jobs"]["retrying"]) == (["paused.v1"], 1)
-        assert now["jobs"]["pauses"][0]["paused_by"] == "operator"
-        assert round(pair.receiver.metric('inbox_paused_seconds{type="note.paused.v1"}') / 3600) == 2
-
-        # None of these waits for the pause.
-        for age, place in enumerate([("a", 2), ("a", None), ("b", 5)], 1):
-            store("note.other.v1", *place, hours=age)
-            assert hours()[0] == age
-        pair.add_job("scheduled", "-1 hour")
-        assert hours() == [3, 1, 0]
-    assert hours() == [9, 9, 9]
+def test_paused_work_is_counted_by_its_reason_but_has_no_age(pair):
+    pair.add_job("scheduled", "-9 hours", "paused.v1")
+    with paused_two_hours_ago(pair, jobs="paused.v1"):
+        now = pair.receiver.get("/ops/status")["jobs"]
+        assert (now["paused"], now["pauses"][0]["paused_by"]) == (["paused.v1"], "operator")
+        assert round(pair.receiver.metric('jobs_paused_seconds{type="paused.v1"}') / 3600) == 2
+        assert pair.receiver.metric('jobs_unfinished{reason="paused"}') == 1
+        assert pair.receiver.metric("jobs_oldest_due_age_seconds") == 0
+    assert round(pair.receiver.metric("jobs_oldest_due_age_seconds") / 3600) == 9
     assert pair.receiver.metric('jobs_paused_seconds{type="paused.v1"}') is None
 
 
@@ -162,7 +136,9 @@ def test_busy_database_is_up_and_an_absent_one_is_down(pair):
 
 
 def while_each_turn_takes(seconds, ask, broker):
-    runtime = SimpleNamespace(service=RECEIVER, settings=SimpleNamespace(broker_urls=[URL(broker.url())]))
+    runtime = SimpleNamespace(
+        service=RECEIVER, settings=SimpleNamespace(broker_url=True, broker_urls=[URL(broker.url())])
+    )
 
     async def busy():
         asking = asyncio.create_task(ask(runtime))

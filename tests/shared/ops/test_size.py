@@ -3,6 +3,7 @@
 import os
 
 import psycopg
+from httpx import URL
 from sqlalchemy import Engine, event
 
 from tests.shared.lab import RECEIVER
@@ -37,6 +38,7 @@ _POLLED = [
     *(f"inbox?state={state}" for state in ("waiting", "retrying", "failed", "ignored", "discarded")),
     *(f"jobs?state={state}" for state in ("scheduled", "running", "retrying", "failed", "cancelled", "discarded")),
     "jobs?due=true",
+    *(f"{box}?type=usual.v1&{rest}" for box in ("outbox", "inbox", "jobs") for rest in ("reason=due", "failing=true")),
     *(
         f"{kind}{rest}"
         for kind in ("inbox", "jobs")
@@ -61,7 +63,7 @@ def test_polled_lists_read_at_most_twice_as_much_behind_ten_times_the_rows(harne
 
         def pages_read(path):
             statements.clear()
-            client.get(f"/ops/{path}").raise_for_status()
+            client.get(URL(f"/ops/{path}").copy_merge_params({"limit": 5})).raise_for_status()
             plans = [connection.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {s}", p) for s, p in statements]
             assert plans
             tops = [cursor.fetchone()[0][0]["Plan"] for cursor in plans]

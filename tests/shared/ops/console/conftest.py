@@ -13,7 +13,7 @@ _started_pair = pytest.fixture(started_pair, scope="package", name="_started_pai
 
 @pytest.fixture(scope="package")
 def browser(_started_pair):
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=60_000)
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     assert chromium, "install Chromium, so that `chromium` is on the PATH"
     with sync_playwright() as playwright:

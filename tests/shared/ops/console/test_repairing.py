@@ -1,4 +1,5 @@
 """What the console does."""
+# ruff: noqa: RUF001
 
 import re
 
@@ -6,23 +7,20 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.shared.lab import note
-from tests.shared.ops.console.using import FAILED_MESSAGES, WELL, button, cards, confirm, search, verdict
+from tests.shared.ops.console.using import (
+    FAILED_MESSAGES,
+    WELL,
+    button,
+    cards,
+    confirm,
+    error_line,
+    listed,
+    outcome,
+    search,
+    verdict,
+)
 
 pytestmark = pytest.mark.console
-
-# Counts the elements that one drawing of the page makes.
-_ELEMENTS_MADE = """() => {
-    let made = 0;
-    const create = document.createElement;
-    document.createElement = (tag) => (made++, create.call(document, tag));
-    dispatchEvent(new Event("statechange"));
-    delete document.createElement;
-    return made;
-}"""
-
-
-def outcome(page):
-    return page.locator("#outcomes p").first
 
 
 def replay(page, since):
@@ -35,26 +33,14 @@ def test_300_failures_of_two_causes_are_two_groups_each_with_its_repair_and_fina
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
     page.open(pair.receiver)
-    expect(cards(page)).to_have_text([re.compile("180 note.*TimeoutError"), re.compile("120 note.*no bin")])
-    expect(button(cards(page).last, "Retry")).to_be_in_viewport()
-
-    made_when_closed = page.evaluate(_ELEMENTS_MADE)
-    for card, shown in ((cards(page).first, (20, 120, 180)), (cards(page).last, (20, 120))):
-        card.get_by_text("Show each").click()
-        for count in shown:
-            expect(card.locator("article")).to_have_count(count)
-            if count != shown[-1]:
-                button(card, "Show more").click()
-    # A click draws the page again, and is quick because a row that has not changed is not built again.
-    assert page.evaluate(_ELEMENTS_MADE) - made_when_closed < 2 * 300
-    for card in cards(page).all():
-        card.get_by_text("Show each").click()
-
-    button(cards(page, "no bin"), "Discard").first.click()
-    confirm(page, re.compile("Give up on 120 note.written.v1 events in receiver.*None will ever be applied"))
+    expect(cards(page).locator("article")).to_contain_text(
+        ["180 × TimeoutError: no answer for #", "120 × KeyError: there is no bin #"]
+    )
+    button(error_line(page, "no bin"), "Discard").click()
+    confirm(page, re.compile("Give up on 120 note.written.v1 events.*None will ever be applied.*And 100 other errors"))
     expect(outcome(page)).to_contain_text("120 discarded.")
     posts.clear()
-    button(cards(page, "TimeoutError"), "Retry").first.dblclick()
+    button(cards(page), "Retry all").dblclick()
     expect(outcome(page)).to_contain_text("178 of 180 succeeded, 2 failed again.", timeout=90_000)
     assert (len(posts), pair.count("receiver", "effects")) == (1, 178)
 
@@ -68,18 +54,70 @@ def test_50_retrying_jobs_name_their_subjects_and_run_with_one_click_on_the_peer
     )
     page.open(pair.sender)
     expect(page).to_have_title(re.compile("50 chore.v1 jobs failing in receiver, since"))
-    cards(page).get_by_text("Show each").click()
-    expect(cards(page).locator("article").filter(has_text=re.compile(r"subject order-\d"))).to_have_count(20)
-    button(cards(page), "Run now").first.click()
+    verdict(page).get_by_role("link").click()
+    expect(listed(page).filter(has_text=re.compile(r"subject order-\d"))).to_have_count(50)
+    listed(page).first.locator("summary").click()
+    button(cards(page), "Run all now").click()
     expect(outcome(page)).to_contain_text("50 of 50 succeeded.")
     expect(verdict(page)).to_contain_text(WELL)
+    # The row whose payload is open stays, and no longer says that it waits.
+    expect(listed(page).locator(".state")).to_have_text(["no longer listed"])
+
+
+def add_failures(pair, count, error, state="failed"):
+    """`error` is SQL, which may use the row's number `n`."""
+    pair.sql(
+        "receiver",
+        "INSERT INTO worker_jobs (id, type, payload, state, attempts, last_error, run_at)"
+        f" SELECT gen_random_uuid(), 'chore.v1', json_build_object('name', n::text), %s, 1, {error},"
+        " now() + interval '1 hour' FROM generate_series(1, %s) AS n",
+        *(state, count),
+    )
+
+
+def test_errors_of_one_cause_are_each_shown_and_a_discard_takes_only_what_it_has_shown(page, pair):
+    errors = {"Hook: it answered 500": 13, "Hook: it answered 401": 7, "Down: http://a/": 6, "Down: http://b/": 4}
+    for error, count in errors.items():
+        add_failures(pair, count, f"'{error}'")
+    page.open(pair.receiver)
+    expect(cards(page).locator("article")).to_contain_text([f"{count} × {error}" for error, count in errors.items()])
+    page.get_by_role("link", name="7 ×").click()
+    expect(listed(page)).to_contain_text(["answered 401"] * 7)
+    button(error_line(page, "401"), "Discard").click()
+    add_failures(pair, 1, "'Hook: it answered 401'")
+    expect(cards(page)).to_contain_text("31 failed")
+    expect(page.get_by_role("status")).to_be_empty()
+    confirm(page, re.compile(r"Give up on 7 chore.v1 jobs.*7 × Hook: it answered 401\s+Cancel"))
+    expect(outcome(page)).to_contain_text("7 discarded.")
+    assert pair.count("receiver", "worker_jobs WHERE state = 'failed'") == 24
+
+
+def test_153_failures_with_as_many_causes_are_one_card_with_their_true_count_and_one_retry(page, pair):
+    add_failures(pair, 153, "'LookupError: no customer ' || translate(n::text, '0123456789', 'abcdefghij')")
+    page.open(pair.receiver)
+    expect(page).to_have_title(re.compile("153 chore.v1 jobs failed"))
+    expect(cards(page)).to_have_text([re.compile("153 failed.*148 more have other errors. See all 153")])
+    button(page, "Retry all").click()
+    expect(outcome(page)).to_contain_text("153 of 153 succeeded.")
+
+
+def test_paused_type_keeps_its_error_and_its_retry_says_why_it_waits(page, pair):
+    add_failures(pair, 80, "'Hook: it answered 500'", "retrying")
+    page.open(pair.receiver)
+    button(cards(page), "Pause").click()
+    confirm(page, "Pause chore.v1")
+    expect(cards(page)).to_contain_text(re.compile("80 paused.*paused by operator.*80 × Hook: it answered 500"))
+    button(page, "Run all now").click()
+    expect(outcome(page)).to_contain_text("0 of 80 succeeded, 80 wait because the type is paused.")
+    button(cards(page), "Resume").click()
+    expect(page.get_by_role("status")).to_contain_text("80 of 80 succeeded.")
 
 
 def test_retry_by_keyboard_reports_the_new_failure_and_leaves_the_payload_open(page, pair):
     pair.close_receiver()
     pair.write("stubborn")
     page.open(pair.receiver, "?subject=stubborn")
-    stuck = page.locator("#journey article", has_text="inbox of receiver")
+    stuck = page.locator("#view article", has_text="inbox of receiver")
     expect(stuck).to_contain_text("closed")
     stuck.locator("summary").press("Enter")
     pair.sql("receiver", "ALTER TABLE effects RENAME CONSTRAINT closed TO still_shut")
@@ -100,16 +138,16 @@ def test_retry_by_keyboard_reports_the_new_failure_and_leaves_the_payload_open(p
 
 def test_refresh_never_moves_the_button_under_the_pointer_nor_puts_another_there(page, pair):
     for name in ("above", "aimed", "below"):
-        pair.add_job("failed", error=name)
+        pair.add_job("failed", kind=name, error=name)
     page.open(pair.receiver)
-    aimed = button(cards(page, "aimed"), "Retry")
+    aimed = button(cards(page, "aimed"), "Retry all")
     aimed.hover()
     place = pytest.approx(aimed.bounding_box(), abs=1.5)
 
     pair.sql("receiver", "DELETE FROM worker_jobs WHERE last_error = 'above'")
     expect(cards(page)).to_have_count(2)
     assert aimed.bounding_box() == place
-    pair.add_job("failed", error="a long " * 100)
+    pair.add_job("failed", kind="a", error="a long " * 100)
     expect(cards(page)).to_have_count(3)
     assert aimed.bounding_box() == place
     pair.sql("receiver", "DELETE FROM worker_jobs WHERE last_error = 'aimed'")
@@ -124,7 +162,7 @@ def test_refresh_never_moves_the_button_under_the_pointer_nor_puts_another_there
     cards(page).last.hover()
     page.evaluate("scrollTo(0, 0)")
     search(page, "nothing")
-    expect(page.locator("#journey")).to_contain_text("Nothing about")
+    expect(page.locator("#view")).to_contain_text("Nothing in")
     assert page.evaluate("scrollY") == 0
 
 
@@ -134,17 +172,17 @@ def test_pause_is_in_the_verdict_and_the_journey_until_it_is_resumed(page, pair)
     pair.write("queue", "second")
     page.open(pair.sender, "?subject=queue")
     expect(page.locator(".verdict .bad")).to_contain_text("#1 has failed in the inbox of receiver")
-    waiting = page.locator("#journey article").filter(has_text="waiting in the inbox")
+    waiting = page.locator("#view article").filter(has_text="behind another event in the inbox")
     expect(waiting.get_by_role("button")).to_have_count(0)
     waiting.get_by_role("link", name="note.written.v1 #1").click()
-    expect(page.locator("#journey .marked")).to_contain_text("failed in the inbox of receiver")
+    expect(page.locator("#view .marked")).to_contain_text("failed in the inbox of receiver")
 
     button(cards(page), "Pause").click()
     confirm(page, "Pause note.written.v1 in every replica of receiver?")
     expect(verdict(page)).to_contain_text(re.compile("note.written.v1 is paused in receiver, since.*By operator"))
     pair.open_receiver()
-    button(page.locator("#journey"), "Retry").click()
-    expect(page.locator(".verdict")).to_contain_text("Its type was paused by operator")
+    button(page.locator("#view"), "Retry").click()
+    expect(page.locator(".verdict")).to_contain_text("The type was paused by operator")
     assert not pair.count("receiver", "effects")
     button(cards(page, "paused"), "Resume").click()
     expect(verdict(page)).to_contain_text(WELL)
@@ -160,7 +198,8 @@ def test_skipping_gaps_lists_each_event_with_its_state_and_offers_to_send_it_aga
     pair.insert("huge", 2, {"note": "the start " + "x" * 2**20})
     pair.insert("huge", 3)
     page.open(pair.sender, "?subject=huge")
-    stuck = cards(page, "failed in the outbox")
+    expect(cards(page, "failed in the outbox")).to_contain_text("1 ×")
+    stuck = listed(page).filter(has_text="failed in the outbox")
     stuck.get_by_text("Payload, 1,048,598 bytes").click()
     expect(stuck.locator("pre")).to_contain_text("the start xxx")
     button(stuck, "Discard").click()
@@ -170,12 +209,12 @@ def test_skipping_gaps_lists_each_event_with_its_state_and_offers_to_send_it_aga
     button(stuck, "Discard").click()
     confirm(page, "Give up on note.other.v1 #2 of huge in sender? No subscriber will ever get it.")
 
-    skip, listed = button(page.locator("#journey"), "Skip gaps"), page.get_by_role("dialog").get_by_role("listitem")
+    skip, missing = button(page.locator("#view"), "Skip gaps"), page.get_by_role("dialog").get_by_role("listitem")
     skip.click()
-    expect(listed).to_contain_text(
+    expect(missing).to_contain_text(
         ["note.lost.v1 #1 is published in sender", "note.other.v1 #2 is discarded in sender"]
     )
-    button(listed, "Send again").click()
+    button(missing, "Send again").click()
     pair.await_rows("receiver", "inbox_messages WHERE state = 'ignored'")
     skip.click()
     confirm(page, "1 missing event of huge in receiver")
@@ -188,7 +227,7 @@ def test_discarding_a_running_job_says_that_its_call_may_arrive(page, pair):
     with pair.effects_locked():
         job = pair.add_job("scheduled", kind="long-chore.v1", subject="busy")
         page.open(pair.receiver, "?subject=busy")
-        button(page.locator("#journey article", has_text="running"), "Discard").click()
+        button(page.locator("#view article", has_text="running"), "Discard").click()
         confirm(page, "It is running now and cannot be stopped: its call to the outside may still arrive")
         expect(outcome(page)).to_contain_text("discarded.")
     assert pair.count("receiver", "worker_jobs WHERE id = %s AND discarded_by = 'operator'", job)
@@ -198,9 +237,9 @@ def test_overdue_job_is_trouble_and_a_schedule_shows_its_ticks_and_runs_now(page
     pair.add_job("scheduled", "-1 hour", key="orphan")
     pair.add_job("scheduled", "1 hour", key="later")
     page.open(pair.receiver)
-    expect(verdict(page)).to_have_text(re.compile("1 unknown.v1 job waiting to start.*No replica runs this type"))
-    cards(page).get_by_text("Show each").click()
-    button(cards(page), "Discard").click()
+    expect(verdict(page)).to_have_text(re.compile("1 unknown.v1 job due in receiver.*No replica runs this type"))
+    cards(page).get_by_role("link", name="1 due").click()
+    button(listed(page), "Discard").click()
     confirm(page, "unknown.v1 of orphan")
     expect(verdict(page)).to_contain_text(WELL)
 
@@ -224,24 +263,26 @@ def test_ignored_events_are_applied_from_their_type(page, pair):
 
 
 def test_dead_letters_stay_the_true_list_and_only_the_listed_are_dropped(page, pair):
-    letters = cards(page).locator("article")
+    letters = listed(page)
     pair.kill_letters(b"z" * 1_000_000, *[b"?"] * 3)
     page.open(pair.receiver)
+    page.get_by_role("link", name="4 letters").click()
     expect(letters).to_have_count(4)
     expect(letters.first).to_contain_text(
         re.compile("1,000,000 bytes.*id [0-9a-f-]{36} · dead since.*cut to its first")
     )
     button(page, "Requeue").click()
     confirm(page, "Send 4 dead letters back")
-    expect(outcome(page)).to_contain_text("4 came back.")
+    expect(outcome(page)).to_contain_text("4 sent.")
     pair.publish(*(b"letter %d" % number for number in range(126)))
-    expect(cards(page)).to_contain_text("50 of 130 dead letters are shown")
+    expect(cards(page)).to_contain_text("130 letters")
+    expect(letters).to_have_count(50)
     button(page, "Drop").click()
     confirm(page, "Drop the 50 dead letters of receiver listed here? No copy is kept.")
     expect(outcome(page)).to_contain_text("50 dropped.")
-    expect(cards(page)).to_contain_text("50 of 80 dead letters are shown")
-    button(page, "Show more").click()
-    expect(letters).to_have_count(80)
+    expect(cards(page)).to_contain_text("80 letters")
+    page.get_by_role("link", name="Next page").click()
+    expect(letters).to_have_count(30)
 
 
 def test_events_are_sent_again_from_their_row_or_by_their_first_time_of_publishing(page, pair):
@@ -255,7 +296,7 @@ def test_events_are_sent_again_from_their_row_or_by_their_first_time_of_publishi
         " ELSE '2021-03-04 09:00Z' END",
     )
     page.open(pair.sender, "?subject=history")
-    first = page.locator("#journey article").first
+    first = page.locator("#view article").first
     button(first, "Send again").click()
     confirm(page, "Send note.other.v1 #1 of history in sender again?")
     expect(outcome(page)).to_contain_text(": published.")

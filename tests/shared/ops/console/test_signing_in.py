@@ -60,16 +60,16 @@ def test_signing_out_reaches_the_other_tabs_even_one_that_is_on_another_site(pag
 def test_forgetting_the_token_leaves_nothing(page, pair):
     pair.write("private", act="give_up")
     page.open(pair.receiver, "?subject=private")
-    button(cards(page), "Retry").click()
+    button(cards(page), "Retry all").click()
     expect(page.get_by_role("status")).to_contain_text("failed again")
-    page.locator("#journey summary").first.click()
+    page.locator("#view summary").first.click()
     button(page, "Forget token").click()
     assert not re.search("private|sender|receiver|no good|operator|<td", page.content())
     assert (page.url, page.evaluate("sessionStorage.length")) == (f"{pair.receiver.url}/console", 0)
     sign_in(page, pair.token("sender", "next", "ops"))
     expect(cards(page)).to_have_count(1)
     expect(page.get_by_label("Subject")).to_have_value("")
-    expect(page.locator("#journey")).to_be_empty()
+    expect(page.locator("#view")).to_be_empty()
 
 
 def test_bad_token_gets_the_form_and_a_plain_sentence(page, pair, monkeypatch):

@@ -40,3 +40,15 @@ def cards(page, text=None):
 
 def verdict(page):
     return page.locator("#verdict")
+
+
+def listed(page):
+    return page.locator("#view article")
+
+
+def error_line(page, text):
+    return cards(page).locator("article").filter(has_text=text)
+
+
+def outcome(page):
+    return page.locator("#outcomes p").first
