@@ -129,7 +129,7 @@ def test_ignored_messages_are_applied_once_each_and_in_order(pair, kind, length)
     assert pair.receiver.post("/ops/inbox/discard", {"type": "note.other.v1", "state": "ignored"}) == {"count": 1}
 
 
-def test_running_message_gives_way_to_an_ignored_one_before_it(pair):
+def test_ignored_message_waits_for_a_later_one_that_is_running(pair):
     pair.publish(note("first", subject="s", type="note.new.v1"))
     pair.await_rows("receiver", "inbox_messages WHERE state = 'ignored'")
     renaming = "type = %s, body = replace(body, 'note.new.v1', %s)"
@@ -138,9 +138,9 @@ def test_running_message_gives_way_to_an_ignored_one_before_it(pair):
         pair.publish(note("second", subject="s", sequence=2))
         pair.await_rows("receiver", "pg_locks WHERE NOT granted")
         assert pair.receiver.post("/ops/inbox/retry", {"type": Note.type, "state": "ignored"}) == {"count": 1}
-        assert not pair.count("receiver", "inbox_messages WHERE sequence = 2 AND lease_token IS NOT NULL")
+        pair.await_rows("receiver", "inbox_messages WHERE sequence = 1 AND next_attempt_at IS NULL")
     pair.await_rows("receiver", "effects", 2)
-    assert effects(pair) == ["first", "second"]
+    assert effects(pair) == ["second", "first"]
 
 
 def test_paused_types_are_kept_until_they_are_resumed(pair):
