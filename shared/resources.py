@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 
 T = TypeVar("T")
 
-# The name of the list of resources, in a session's `info` and in an application's `state`.
+# The name of the list of resources in a session's `info`.
 RESOURCES = "resources"
 
 
@@ -16,10 +16,10 @@ def resource(holder: AsyncSession | Starlette, kind: type[T]) -> T:
 
     `holder` is the session of a route, handler or job. A lifespan passes its application, to get the settings.
     """
-    known = holder.info.get(RESOURCES, ()) if isinstance(holder, AsyncSession) else holder.state[RESOURCES]
+    known = holder.info.get(RESOURCES, ()) if isinstance(holder, AsyncSession) else holder.state.resources
     found = [each for each in known if isinstance(each, kind)]
     if not found:
-        raise LookupError(f"there is no {kind.__name__}: give it to create_app as settings, or yield it in a lifespan")
+        raise LookupError(f"there is no {kind.__name__}: yield it in the lifespan, or give it to `running(resources=)`")
     if len(found) > 1:
-        raise LookupError(f"the lifespan yields {len(found)} of {kind.__name__}: give each a subclass of its own")
+        raise LookupError(f"there are {len(found)} of {kind.__name__}: give each a subclass of its own")
     return found[0]

@@ -10,7 +10,6 @@ from starlette.types import Lifespan
 
 from ..inbox import Inbox
 from ..jobs import Worker
-from ..resources import RESOURCES
 from ..runner.call import Around
 from ..settings import Settings
 from ..topology import Service
@@ -32,7 +31,7 @@ class Wiring:
         """Runs the service's own lifespan. Gives a runtime that has not started, and what the lifespan has yielded."""
         runtime = Runtime(service, inbox=self.inbox, worker=self.worker, around=self.around, **settings.keywords())
         runtime.resources.append(settings)
-        app.state[RESOURCES] = runtime.resources
+        app.state.resources = runtime.resources
         async with self.lifespan(app) if self.lifespan else nullcontext() as state:
             runtime.resources.extend((state or {}).values())
             yield runtime, state or {}
