@@ -6,11 +6,10 @@ from sqlalchemy import Connection, text
 
 from .database import as_json, staging, wakeups
 from .events import Event, arriving, payloads
-from .events.envelope import log_fields, row_id_of, solitary_lane
-from .origin import encode_baggage, inherited
+from .events.envelope import row_id_of, solitary_lane
+from .origin import Origin, inherited
 from .telemetry import tracing
 from .telemetry.errors import describe
-from .telemetry.logs import log
 from .topology import EXCHANGE
 
 # The event's position outlives its row, so only one whose position is new is stored. A repeat that comes at the same
@@ -25,13 +24,12 @@ WITH new AS (
 )
 INSERT INTO inbox_messages (id, source, event_id, type, body, state, next_attempt_at)
 SELECT id, source, event_id, type, body, 'waiting', now() FROM new WHERE lane IN (TABLE first_seen)
-ON CONFLICT DO NOTHING RETURNING replace(id::text, '-', '')
+ON CONFLICT DO NOTHING
 """)
 
 
 def add(session: staging.AnySession, event: Event, source: str, event_id: str | int | UUID) -> None:
     data = payloads.dump(event)
-    origin = inherited(session, data, None)
     span = tracing.start("create", EXCHANGE, str(event_id), event.type, None)
     span.end()
     attributes = {
@@ -41,10 +39,7 @@ def add(session: staging.AnySession, event: Event, source: str, event_id: str | 
         "source": source,
         "type": event.type,
         "traceparent": tracing.traceparent_of(span),
-        "authid": origin.actor,
-        "correlationid": origin.to_store().get("correlation_id"),
-        "causationid": origin.causation_id,
-        "baggage": encode_baggage(origin.baggage),
+        **Origin.from_stored(inherited(session, data, None).to_store()).attributes(),
         "data": data,
     }
     try:
@@ -53,20 +48,15 @@ def add(session: staging.AnySession, event: Event, source: str, event_id: str | 
         raise staging.CannotStore(f"the inbox cannot keep this {event.type}: {describe(error)}") from None
     row_id = row_id_of(about.source, about.id)
     row = {"id": row_id, "lane": solitary_lane(row_id), "source": source, "event_id": about.id, "type": event.type}
-    fields = log_fields(about.id, about.type, None, about.traceparent, origin.fields())
-    staging.add(session, _MESSAGES, row | {"body": body, "fields": fields})
+    staging.add(session, _MESSAGES, row | {"body": body})
 
 
 def _store(connection: Connection, rows: list[staging.Row]) -> None:
-    stored = set(connection.scalars(_INSERT, {"rows": as_json(rows)}))
-    for row in rows:
-        row["is_stored"] = row["id"] in stored
+    connection.execute(_INSERT, {"rows": as_json(rows)})
 
 
-def _announce(rows: list[staging.Row]) -> None:
+def _announce(_: list[staging.Row]) -> None:
     wakeups.NEW_WORK.send()
-    for row in rows:
-        log.info("event waiting" if row["is_stored"] else "event duplicate", **row["fields"])
 
 
 _MESSAGES = staging.Kind(_store, _announce)

@@ -48,6 +48,17 @@ class Origin:
         }
         return {name: value for name, value in fields.items() if value}
 
+    def attributes(self) -> dict[str, object]:
+        """As a CloudEvent has it."""
+        return {
+            # The extension requires it beside `authid`. A token does not say whether its subject is a person.
+            "authtype": self.actor and "unknown",
+            "authid": self.actor,
+            "correlationid": self.correlation_id,
+            "causationid": self.causation_id,
+            "baggage": encode_baggage(self.baggage),
+        }
+
     def to_store(self) -> dict[str, object]:
         """For a new event or job. If its cause belongs to no chain, the chain begins with that cause."""
         if not all(each is None or _is_id(each) for each in (self.actor, self.correlation_id, self.causation_id)):

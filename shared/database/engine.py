@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, event, orm
 from sqlalchemy.engine import AdaptedConnection, ExceptionContext
 from sqlalchemy.exc import DisconnectionError
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 from sqlalchemy.orm import SessionTransaction
 from sqlalchemy.pool import ConnectionPoolEntry
 from sqlmodel import Session
@@ -86,6 +86,15 @@ class ConnectionState:
 class LimitedSession(Session):
     """A session under the `TimeLimits` in its info. The inbox stores with this class, which a service's hooks miss."""
 
+    # SQLModel warns of each use of SQLAlchemy's `execute` and `scalars`, which are all that plain models have.
+    execute = orm.Session.execute
+
+
+class PlainAsyncSession(AsyncSession):
+    """The same for the async session around it."""
+
+    execute = sqlalchemy_asyncio.AsyncSession.execute
+
 
 class ServiceSession(LimitedSession):
     """The session of every route, handler and job, and so the class for a service's own hooks."""
@@ -124,7 +133,7 @@ class Database:
         self.limits = limits or TimeLimits()
         # Copied into the `info` of every session.
         self.session_info: dict[str, Any] = {}
-        self.engine = create_async_engine(
+        self.engine = sqlalchemy_asyncio.create_async_engine(
             "postgresql+psycopg://",
             # Nothing is prepared: an older PgBouncer cannot pass such a statement on, a migration can make it fail,
             # and a plan that was made for an empty queue table would later meet a full one.
@@ -178,7 +187,7 @@ class Database:
 
     def session(self, kind: type[Session] = ServiceSession) -> AsyncSession:
         info: dict[Any, Any] = {**self.session_info, TimeLimits: self.limits}
-        return AsyncSession(self.engine, sync_session_class=kind, expire_on_commit=False, info=info)
+        return PlainAsyncSession(self.engine, sync_session_class=kind, expire_on_commit=False, info=info)
 
     async def query(self, statement: str, **parameters: object) -> Rows:
         """Runs one statement and commits it. On a direct connection that is one round trip, and no lock outlives it."""

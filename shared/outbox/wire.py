@@ -3,7 +3,7 @@
 from pydantic_core import to_json
 
 from ..broker.publishing import Outgoing
-from ..origin import Origin, encode_baggage
+from ..origin import Origin
 from ..topology import Service
 from .claims import Claimed
 
@@ -17,7 +17,6 @@ class Unsendable(Exception):
 def encode(row: Claimed, service: Service, max_bytes: int, after: str | None = None) -> Outgoing:
     if len(row.type.encode()) > MAX_ROUTING_KEY_BYTES:
         raise Unsendable(f"the type is longer than a routing key's {MAX_ROUTING_KEY_BYTES} bytes")
-    origin = Origin.from_stored(row.origin)
     attributes: dict[str, object] = {
         "specversion": "1.0",
         "id": row.id,
@@ -29,12 +28,7 @@ def encode(row: Claimed, service: Service, max_bytes: int, after: str | None = N
         "aggregateseq": row.sequence,
         "aggregateafter": after,
         "traceparent": row.traceparent,
-        # The extension requires it beside `authid`. A token does not say whether its subject is a person.
-        "authtype": origin.actor and "unknown",
-        "authid": origin.actor,
-        "correlationid": origin.correlation_id,
-        "causationid": origin.causation_id,
-        "baggage": encode_baggage(origin.baggage),
+        **Origin.from_stored(row.origin).attributes(),
     }
     # The payload is JSON already, so it is spliced in rather than parsed and written again.
     head = to_json({name: value for name, value in attributes.items() if value})[:-1] + b',"data":'

@@ -6,10 +6,9 @@ from typing import Any, Self
 from sqlalchemy import Connection
 from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.orm import SessionTransaction
-from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import staging
-from ..database.engine import ServiceSession, connections_in_use
+from ..database.engine import PlainAsyncSession, ServiceSession, connections_in_use
 from ..database.sql import connection_of
 from .guard import Guard
 
@@ -108,7 +107,7 @@ class CallSession(ServiceSession):
             self._savepoint.close()
 
 
-class AsyncCallSession(AsyncSession):
+class AsyncCallSession(PlainAsyncSession):
     sync_session_class = CallSession
     sync_session: CallSession
 

@@ -9,6 +9,8 @@ from decimal import Decimal
 import pytest
 from aio_pika import ExchangeType, Message
 from pamqp.commands import Basic
+from sqlalchemy import NullPool, create_engine
+from sqlalchemy.orm import Session
 
 from shared import outbox
 from shared.broker import queues
@@ -16,7 +18,7 @@ from shared.broker.connection import connect
 from shared.events import Event
 from shared.inbox import Inbox, envelope
 from shared.ops import letters
-from shared.outbox import repairs
+from shared.outbox import backlog, repairs
 from shared.runtime import Runtime
 from shared.testing.waiting import until
 from shared.topology import SERVICES_VARIABLE, Service, Topology
@@ -194,6 +196,24 @@ def test_missing_exchange_is_not_declared_holds_up_nothing_and_is_bound_once_it_
 async def commit(runtime, subject, event):
     async with runtime.database.session() as session, session.begin():
         outbox.add(session, subject, event)
+
+
+def test_commit_on_the_applications_own_session_is_relayed_with_no_poll(crm, monkeypatch):
+    monkeypatch.setattr(backlog, "RELAY_POLL_SECONDS", 3600)
+    engine = create_engine(crm.servers.database_url(RECEIVER).replace(":", "+psycopg:", 1), poolclass=NullPool)
+
+    def add_and_wait(count):
+        with Session(engine) as session, session.begin():
+            outbox.add(session, "a-subject", Note(name="hello"))
+        until("its handler", lambda: len(crm.handled) == count)
+
+    async def run():
+        async with crm.running():
+            # More than once, as the relay also looks when it starts.
+            for count in (1, 2, 3):
+                await asyncio.to_thread(add_and_wait, count)
+
+    asyncio.run(run())
 
 
 def test_subscriber_written_elsewhere_has_its_queue_before_it_has_ever_run(crm):

@@ -8,24 +8,24 @@ from contextlib import asynccontextmanager, suppress
 from threading import Barrier
 
 import pytest
-from sqlalchemy import NullPool, create_engine, make_url, text
+from sqlalchemy import NullPool, create_engine, literal, make_url, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 from sqlmodel import SQLModel
 
 from shared import jobs, outbox
 from shared.columns import MachineryTable
-from shared.database import wakeups
 from shared.inbox import Inbox, envelope
 from shared.origin import origin
 from shared.resources import resource
+from shared.runner import scheduler
 from shared.runtime import Runtime
 from shared.runtime.retention import purge_batch
 from shared.settings import SettingsError
 from shared.testing.postgres import query
 from shared.testing.waiting import until
 from shared.topology import Service
-from tests.shared.lab import RECEIVER, Note, Notebook
+from tests.shared.lab import RECEIVER, Note, Notebook, Receipt
 
 URL = "postgresql://ann:hunter2@127.0.0.1:1/crm"
 DRIVERS = ("psycopg", "async psycopg", "async asyncpg")
@@ -43,7 +43,8 @@ class Program:
 
         @self.inbox.on(Note)
         async def handle(session, event):
-            self.calls.append(f"event {event.name}")
+            # Plain SQLAlchemy, of which SQLModel's own session would warn.
+            self.calls.append(f"event {(await session.scalars(select(literal(event.name)))).one()}")
             self.seen = envelope(session), origin(session)
 
         @worker.on(Greet)
@@ -114,18 +115,33 @@ def test_what_is_added_follows_the_transaction_and_its_savepoints(program, drive
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
-def test_commit_wakes_the_loops_and_a_rollback_does_not(program, driver):
-    lanes, wakes = [], []
+def test_commit_starts_the_work_with_no_poll(program, driver, monkeypatch):
+    for name in ("POLL_SECONDS", "UPKEEP_SECONDS"):
+        monkeypatch.setattr(scheduler, name, 3600)
 
     async def run():
-        with wakeups.NEW_EVENTS.calling(lanes.extend), wakeups.NEW_WORK.calling(lambda: wakes.append(1)):
-            async with program.any_session(driver) as (session, do):
-                for ending in (Session.rollback, Session.commit):
-                    program.add_all(session, ending.__name__)
-                    await do(ending)
+        async with program.runtime.running(), program.any_session(driver) as (session, do):
+            # More than once, as the scheduler also looks when it starts.
+            for count in (1, 2, 3):
+                program.inbox.add(session, Note(name="a"), source="hook", id=count)
+                await do(Session.commit)
+                await program.calls_made(2 * count - 1)
+                jobs.add(session, Greet(name="a"))
+                await do(Session.commit)
+                await program.calls_made(2 * count)
 
     asyncio.run(run())
-    assert (lanes, len(wakes)) == (program.column("SELECT lane FROM outbox_messages"), 2)
+
+
+def test_added_event_that_has_no_handler_is_ignored_as_a_delivered_one_is(program):
+    async def run():
+        async with program.runtime.running():
+            with program.session() as session, session.begin():
+                program.inbox.add(session, Receipt(name="a"), source="hook", id=1)
+            states = "SELECT state FROM inbox_messages"
+            await asyncio.to_thread(until, "it to be ignored", lambda: program.column(states) == ["ignored"])
+
+    asyncio.run(run())
 
 
 def test_webhook_takes_effect_once_at_once_in_one_transaction_and_after_retention(program):
