@@ -6,6 +6,7 @@ from functools import partial
 
 from yarl import URL
 
+from orderflow.proxy import Proxy
 from orderflow.shop.bench import workload
 from orderflow.shop.bench.baselines import TEXTBOOK_GUARANTEES, installed, queue_names
 from orderflow.shop.bench.results import Row
@@ -15,7 +16,6 @@ from orderflow.shop.bench.watching import watch_rows
 from shared.ids import new_id
 from shared.testing.postgres import query
 from shared.testing.processes import LaunchError, Process
-from shared.testing.proxy import Proxy
 
 FAR_MS = 5
 RAISING_ONE_IN = 200

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from orderflow.proxy import Proxy
 from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.load import Load
@@ -15,7 +16,6 @@ from orderflow.shop.drills.outages import let_queues_age
 from orderflow.shop.drills.scene import Scene, expect
 from orderflow.shop.drills.shop import Shop
 from shared.testing.deployment import Replica
-from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
 
 ORDERS_PER_SECOND = 30

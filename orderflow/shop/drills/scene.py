@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psycopg
 
+from orderflow.proxy import Proxy
 from orderflow.shop.audit.checks import Difference
 from orderflow.shop.audit.reconcile import Audit
 from shared.broker.connection import BrokerError
 from shared.contracts.services import SERVICES
 from shared.ids import new_id
 from shared.testing.deployment import Deployment, Replica
-from shared.testing.proxy import Proxy
 from shared.testing.servers import Servers
 from shared.testing.waiting import until
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from orderflow.pgbouncer import PgBouncer
 from orderflow.shop.drills import certificates, order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.load import Load
 from orderflow.shop.drills.scene import ORDERS, PLENTY, WAREHOUSE, Scene, expect
 from shared.migrations import schema
-from shared.testing.pgbouncer import PgBouncer
 from shared.testing.ports import LOOPBACK, free_port
 from shared.testing.postgres import Postgres, query
 from shared.testing.rabbitmq import RabbitMQ

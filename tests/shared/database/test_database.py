@@ -10,12 +10,12 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
+from orderflow.pgbouncer import PgBouncer
+from orderflow.proxy import Proxy
 from shared.database import Database, execute
 from shared.database.errors import is_outage
 from shared.database.limits import TimeLimits
 from shared.testing.harness import Harness
-from shared.testing.pgbouncer import PgBouncer
-from shared.testing.proxy import Proxy
 from tests.shared.lab import RECEIVER, note
 
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from psycopg.types.json import Jsonb
 
+from orderflow.proxy import Proxy
 from shared.jobs.limits import SLACK_SECONDS
-from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
 from tests.shared.lab import RECEIVER
 

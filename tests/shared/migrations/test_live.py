@@ -8,10 +8,10 @@ import pytest
 from alembic.util import CommandError
 from sqlalchemy.exc import DBAPIError
 
+from orderflow.pgbouncer import PgBouncer
 from shared.migrations import schema, traffic
 from shared.migrations.traffic import HeldUpTraffic
 from shared.refusals import Unavailable
-from shared.testing.pgbouncer import PgBouncer
 from shared.testing.postgres import query
 from shared.testing.waiting import until
 from tests.shared.lab import SENDER

@@ -6,10 +6,10 @@ import psycopg
 import pytest
 from psycopg.types.json import Jsonb
 
+from orderflow.proxy import Proxy
 from shared.ids import new_id
 from shared.testing.deployment import Deployment
 from shared.testing.ports import LOOPBACK, free_port
-from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
 from shared.topology import SERVICES_VARIABLE
 from tests.shared.lab import RECEIVER, SERVICES, Note

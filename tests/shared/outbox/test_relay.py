@@ -4,7 +4,7 @@ import psycopg
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
-from shared.testing.proxy import Proxy
+from orderflow.proxy import Proxy
 from shared.testing.waiting import until
 from tests.shared.lab import RECEIVER, SENDER
 from tests.shared.producing import NOTES

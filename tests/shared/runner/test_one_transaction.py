@@ -7,13 +7,13 @@ import pytest
 import sqlalchemy
 from sqlalchemy import text
 
+from orderflow.proxy import Proxy
 from shared.database import execute
 from shared.inbox import Inbox
 from shared.jobs import Worker
 from shared.runner import claims
 from shared.runner.pool import WorkPool
 from shared.testing.postgres import query
-from shared.testing.proxy import Proxy
 from shared.testing.waiting import until
 from tests.shared.jobs.test_jobs import MINUTE, add
 from tests.shared.lab import RECEIVER, Note, Notebook, note

@@ -5,8 +5,8 @@ import socket
 import warnings
 from contextlib import ExitStack, contextmanager
 
+from orderflow.proxy import Proxy
 from shared.testing.ports import LOOPBACK
-from shared.testing.proxy import Proxy
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import os
 from typing import Self
 
-from ..topology import listed_services
-from .binaries import system_program
-from .ports import LOOPBACK, free_port, is_listening
-from .processes import Process, unprivileged
-from .servers import Servers
+from shared.testing.binaries import system_program
+from shared.testing.ports import LOOPBACK, free_port, is_listening
+from shared.testing.processes import Process, unprivileged
+from shared.testing.servers import Servers
+from shared.topology import listed_services
 
 
 class PgBouncer(Process):

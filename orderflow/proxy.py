@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self, cast
 
-from .ports import LOOPBACK, free_port
+from shared.testing.ports import LOOPBACK, free_port
 
 
 class _End(asyncio.Protocol):
