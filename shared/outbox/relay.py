@@ -150,13 +150,14 @@ class Relay:
             for row in rows
             if row.traceparent
         }
-        with tracing.ending(list(spans.values())):
-            # If this fails the connection is lost, and `publish` reports that for every message.
-            with suppress(BrokerError):
-                await self._ensure_routes(broker, [row.type for row in rows])
-            errors = await publish(broker, EXCHANGE, messages)
-            for event_id in errors.keys() & spans.keys():
-                tracing.fail(spans[event_id], "unconfirmed")
+        # If this fails the connection is lost, and `publish` reports that for every message.
+        with suppress(BrokerError):
+            await self._ensure_routes(broker, [row.type for row in rows])
+        errors = await publish(broker, EXCHANGE, messages)
+        for event_id, span in spans.items():
+            if event_id in errors:
+                tracing.fail(span, "unconfirmed")
+            span.end()
         return errors
 
     async def _ensure_routes(self, broker: BrokerConnection, event_types: Sequence[str]) -> None:

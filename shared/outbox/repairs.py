@@ -17,8 +17,7 @@ _AFRESH = "failed_at = NULL, attempts = 0, last_error = NULL, lease_token = NULL
 _REPLAY = f"""
 UPDATE outbox_messages
 SET {_AFRESH}, published_at = NULL, discarded_at = NULL, discarded_by = NULL,
-    first_published_at = coalesce(first_published_at, published_at), replayed_at = now(),
-    replays = replays + 1, replay_to_number = replays + 1,
+    first_published_at = coalesce(first_published_at, published_at), replayed_at = now(), replays = replays + 1,
     replay_to = CASE
         WHEN %(queue)s::text IS NULL THEN NULL
         WHEN state IN ('published', 'discarded') THEN ARRAY[%(queue)s::text]

@@ -3,8 +3,8 @@
 Only OpenTelemetry's API is used here. The spans go to the tracer that the application has set, if there is one.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
@@ -88,13 +88,3 @@ def end(spans: Sequence[Span], error: BaseException | None) -> None:
         if error is not None:
             fail(span, type(error).__name__)
         span.end()
-
-
-@contextmanager
-def ending(spans: Sequence[Span]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        end(spans, error)
-        raise
-    end(spans, None)

@@ -1,7 +1,6 @@
 """Carries an httpx client's requests to an application in this process."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +13,6 @@ from ..runtime import Runtime
 from ..settings import TokenSettings
 from ..web.auth import Authenticator, issue_token
 from ..web.visit import Capacity
-
-log = logging.getLogger(__name__)
 
 
 class InProcess(httpx.BaseTransport):
@@ -47,8 +44,4 @@ class InProcess(httpx.BaseTransport):
         return self._runner.run(exchange())
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._app({**scope, "state": dict(self._state)}, receive, send)
-        except Exception:
-            # As with a server, the caller has its 500 and the log has the cause.
-            log.exception("the route raised")
+        await self._app({**scope, "state": dict(self._state)}, receive, send)

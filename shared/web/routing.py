@@ -96,7 +96,6 @@ class _Route(JsonRoute):
             try:
                 if uses_session:
                     await visit.admit()
-                state["session"] = visit.session
                 response = await handle(request)
                 # Nothing is committed here. Each route commits for itself, before its answer is sent.
                 await visit.step_aside()

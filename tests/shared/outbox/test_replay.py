@@ -42,13 +42,6 @@ def test_pending_replays_add_up_and_none_narrows_another(history):
         assert history.received() == TO_ALL
 
 
-def test_replay_for_one_subscriber_is_stored_as_the_previous_releases_relay_reads_it(history):
-    for _ in range(2):
-        history.call(repairs.replay, EVER, BILLS)
-    queues = "SELECT replay_to FROM outbox_messages WHERE replay_to_number = replays"
-    assert history.sql(queues) == [([BILLS.queue],)]
-
-
 def test_discarding_a_pending_replay_ends_only_that_replay(history):
     history.call(repairs.replay, EVER)
     [(first,)] = history.sql("SELECT id FROM outbox_messages WHERE sequence = 1")
