@@ -3,8 +3,6 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from orderflow.shop.bench import workload
@@ -61,12 +59,3 @@ class Client:
         if self._streams:
             self._streams[1].close()
             self._streams = None
-
-
-@asynccontextmanager
-async def connected(port: int, token: str | None) -> AsyncIterator[Client]:
-    client = Client(port, token)
-    try:
-        yield client
-    finally:
-        client.close()

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 import uvloop
 
-from orderflow.shop.bench.client import ANSWER_SECONDS, Refused, connected
+from orderflow.shop.bench.client import ANSWER_SECONDS, Client, Refused
 
 CLIENTS = 16
 
@@ -35,7 +35,7 @@ def shop(
     numbers = count()
 
     async def customer(port: int, tally: Tally, enough: asyncio.Event) -> None:
-        async with connected(port, token) as client:
+        with closing(Client(port, token)) as client:
             while not enough.is_set():
                 try:
                     await client.place(next(numbers), best_seller=best_seller)

@@ -1,16 +1,16 @@
 """Orders over HTTP: the route alone, the route under overload, and one order on an idle system."""
 
 import asyncio
-import resource
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from statistics import median
 
 import uvloop
 
-from orderflow.shop.bench.client import Client, connected
+from orderflow.serving import allow_many_connections
+from orderflow.shop.bench.client import Client
 from orderflow.shop.bench.crowd import CLIENTS, Tally, shop
 from orderflow.shop.bench.stand import LEAST_WORK, ORDERS, Stand
 from shared.testing.ports import free_port, is_listening
@@ -66,9 +66,7 @@ def api(stand: Stand) -> None:
 
 def overload(stand: Stand) -> None:
     """One replica, which relays as it goes. The first orders of a turn, while its clients arrive, are not timed."""
-    # A socket for each client, here and in the replica, is more than some systems allow by default.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CROWD), hard))
+    allow_many_connections()
     calm = stand.row(f"{CLIENTS} clients", "orders/s")
     crowded = stand.row(f"{CROWD:,} clients", "orders/s", calm)
     refused = stand.row("their requests refused", "%")
@@ -99,7 +97,7 @@ async def _milliseconds(client: Client, number: int, waiting: bool) -> float:
 
 def median_milliseconds(port: int, token: str | None, *, waiting: bool) -> float:
     async def one_by_one() -> float:
-        async with connected(port, token) as client:
+        with closing(Client(port, token)) as client:
             return median([await _milliseconds(client, number, waiting) for number in range(IDLE_ORDERS)])
 
     return uvloop.run(one_by_one())

@@ -4,7 +4,6 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from orderflow.proxy import Proxy
@@ -58,11 +57,7 @@ def _await_none(scene: Scene, rows: str) -> None:
     """A slow machine is left with a backlog that grows with the run's length. So only a standstill is a failure."""
     while left := scene.count("orders", rows):
         time.sleep(1)  # Counting without a pause would take a core from the work.
-        until(f"fewer than {left} {rows}", partial(_fewer, scene, rows, left), STANDSTILL_SECONDS)
-
-
-def _fewer(scene: Scene, rows: str, than: int) -> bool:
-    return scene.count("orders", rows) < than
+        until(f"fewer than {left} {rows}", lambda: scene.count("orders", rows) < left, STANDSTILL_SECONDS)
 
 
 def _expect_shop_told(scene: Scene, shop: Shop) -> None:

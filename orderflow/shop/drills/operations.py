@@ -23,15 +23,8 @@ _PAUSES = (
     ("warehouse", "inbox", "order.cancel_requested.v1"),
     ("warehouse", "jobs", "expire_reservation.v1"),
 )
-_RECORD_STARTS = """
-CREATE TABLE drill_starts (at timestamptz, running int);
-CREATE FUNCTION drill_record_start() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO drill_starts SELECT statement_timestamp(), count(*) FROM worker_jobs WHERE state = 'running';
-    RETURN NULL;
-END $$;
-CREATE TRIGGER drill_record_start AFTER UPDATE ON worker_jobs
-    FOR EACH ROW WHEN (OLD.state <> 'running' AND NEW.state = 'running') EXECUTE FUNCTION drill_record_start()
-"""
+_STARTS = "OLD.state <> 'running' AND NEW.state = 'running'"
+_RECORD = "INSERT INTO drill_starts SELECT statement_timestamp(), count(*) FROM worker_jobs WHERE state = 'running'"
 _PEAKS = """
 SELECT max(running), max(in_a_second) FROM (
     SELECT running, count(*) OVER (ORDER BY at RANGE '1 s' PRECEDING) AS in_a_second FROM drill_starts) AS starts
@@ -47,7 +40,8 @@ class Operator:
         self._upgrades = list(zip(UPGRADES_AT, replicas[::2] + replicas[1::2], strict=True))
         self._paused: tuple[str, str, str] | None = None
         self._pauses = 0
-        scene.sql("orders", _RECORD_STARTS)
+        scene.sql("orders", "CREATE TABLE drill_starts (at timestamptz, running int)")
+        scene.after_each("orders", "UPDATE ON worker_jobs", _STARTS, _RECORD)
         if folder := scene.options.upgrade_from:
             for replica in replicas:
                 replica.env["PYTHONPATH"] = str(folder)

@@ -8,24 +8,18 @@ from shared.topology import EXCHANGE
 
 TAP = "drill.tap"
 
-_RECORD = """
-IF NEW.state = 'processed' THEN
-    INSERT INTO drill_applied (subject, sequence) VALUES (NEW.subject, NEW.sequence);
-END IF;
+_APPLIED_TABLE = """
+CREATE TABLE drill_applied (turn serial, transaction xid8 DEFAULT pg_current_xact_id(), subject text, sequence bigint);
+CREATE INDEX ON drill_applied (subject)
 """
+_RECORD_APPLIED = "INSERT INTO drill_applied (subject, sequence) VALUES (NEW.subject, NEW.sequence)"
 # Within one transaction, inbox rows are written in any order, so there the effects tell: see _OVERTAKEN.
 _MISAPPLIED = """
 drill_applied AS later WHERE sequence > 1 AND NOT EXISTS (
     SELECT FROM drill_applied WHERE subject = later.subject AND sequence = later.sequence - 1
         AND (turn < later.turn OR transaction = later.transaction))
 """
-_RECORD_STATUS = """
-CREATE TABLE drill_statuses (id uuid, before text, after text);
-CREATE FUNCTION drill_record_status() RETURNS trigger LANGUAGE plpgsql
-    AS $$ BEGIN INSERT INTO drill_statuses VALUES (NEW.id, OLD.status, NEW.status); RETURN NULL; END $$;
-CREATE TRIGGER drill_record_status AFTER UPDATE ON orders
-    FOR EACH ROW WHEN (OLD.status <> NEW.status) EXECUTE FUNCTION drill_record_status()
-"""
+_RECORD_STATUS = "INSERT INTO drill_statuses VALUES (NEW.id, OLD.status, NEW.status)"
 # The trace that a second event leaves when its handler runs before that of the first.
 _OVERTAKEN = {
     # Released or shipped, and never reserved.
@@ -54,17 +48,11 @@ def _delete_tap(scene: Scene) -> None:
 
 def start(scene: Scene) -> None:
     open_tap(scene)
-    scene.sql("orders", _RECORD_STATUS)
+    scene.sql("orders", "CREATE TABLE drill_statuses (id uuid, before text, after text)")
+    scene.after_each("orders", "UPDATE ON orders", "OLD.status <> NEW.status", _RECORD_STATUS)
     for service in (ORDERS, WAREHOUSE):
-        scene.sql(
-            service.name,
-            "CREATE TABLE drill_applied (turn serial, transaction xid8 DEFAULT pg_current_xact_id(),"
-            " subject text, sequence bigint); CREATE INDEX ON drill_applied (subject);"
-            "CREATE FUNCTION drill_record() RETURNS trigger LANGUAGE plpgsql"
-            f" AS $$ BEGIN {_RECORD} RETURN NULL; END $$;"
-            "CREATE TRIGGER drill_record AFTER INSERT OR UPDATE ON inbox_messages"
-            " FOR EACH ROW EXECUTE FUNCTION drill_record()",
-        )
+        scene.sql(service.name, _APPLIED_TABLE)
+        scene.after_each(service.name, "INSERT OR UPDATE ON inbox_messages", "NEW.state = 'processed'", _RECORD_APPLIED)
 
 
 def status_changes(scene: Scene) -> list[tuple[str, str]]:

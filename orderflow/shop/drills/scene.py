@@ -151,6 +151,15 @@ class Scene(Deployment):
             holder.execute(f"SELECT pg_advisory_xact_lock({_GATE_LOCK})")
             yield lambda: int(until(f"{event} to be held up", lambda: self.sql(name, waiting))[0][0])
 
+    def after_each(self, name: str, event: str, when: str, statement: str) -> None:
+        """From now on, runs the statement after each write of this kind, in the write's own transaction."""
+        function = f"drill_{new_id().hex}"
+        body = f"$$ BEGIN {statement}; RETURN NULL; END $$"
+        self.sql(name, f"CREATE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql AS {body}")
+        self.sql(
+            name, f"CREATE TRIGGER {function} AFTER {event} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION {function}()"
+        )
+
     def await_backend_exit(self, name: str, pid: int) -> None:
         until(
             "the server to drop the dead client",

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import trustme
+
 from orderflow.pgbouncer import PgBouncer
-from orderflow.shop.drills import certificates, order_watch
+from orderflow.shop.drills import order_watch
 from orderflow.shop.drills.catalogue import drill
 from orderflow.shop.drills.load import Load
 from orderflow.shop.drills.scene import ORDERS, PLENTY, WAREHOUSE, Scene, expect
@@ -141,28 +144,30 @@ def pgbouncer(scene: Scene) -> None:
 def tls(scene: Scene) -> None:
     """TLS to both servers with a private CA; a wrong certificate is refused; both servers are killed."""
     postgres, broker = scene.servers.postgres, scene.servers.broker
-    right, wrong = (certificates.create(scene.servers.folder / name) for name in ("right-ca", "wrong-ca"))
-    tls_port = free_port()
-    postgres.settings |= {
-        "ssl": "on",
-        "ssl_cert_file": str(right.server),
-        "ssl_key_file": str(right.server_key),
-    }
+    right, wrong, certificate, key = (scene.servers.folder / name for name in ("right-ca", "wrong-ca", "cert", "key"))
+    authority, tls_port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(right)
+    trustme.CA().cert_pem.write_to_path(wrong)
+    issued = authority.issue_cert(LOOPBACK)
+    issued.cert_chain_pems[0].write_to_path(certificate)
+    key.touch(mode=0o600)
+    issued.private_key_pem.write_to_path(key)
+    postgres.settings |= {"ssl": "on", "ssl_cert_file": str(certificate), "ssl_key_file": str(key)}
     broker.settings |= {
         "listeners.ssl.1": f"{LOOPBACK}:{tls_port}",
-        "ssl_options.certfile": str(right.server),
-        "ssl_options.keyfile": str(right.server_key),
+        "ssl_options.certfile": str(certificate),
+        "ssl_options.keyfile": str(key),
         "ssl_options.verify": "verify_none",
     }
     broker.stop()
     postgres.stop()
     scene.servers.start()
 
-    def database_url(service: Service, trusted: certificates.Certificates) -> str:
-        return f"{scene.servers.database_url(service)}?sslmode=verify-full&sslrootcert={trusted.authority}"
+    def database_url(service: Service, trusted: Path) -> str:
+        return f"{scene.servers.database_url(service)}?sslmode=verify-full&sslrootcert={trusted}"
 
-    def broker_url(trusted: certificates.Certificates) -> str:
-        return f"{broker.url(tls_port).replace('amqp:', 'amqps:')}?cafile={trusted.authority}"
+    def broker_url(trusted: Path) -> str:
+        return f"{broker.url(tls_port).replace('amqp:', 'amqps:')}?cafile={trusted}"
 
     [doubter] = scene.start("orders", database_url=database_url(ORDERS, wrong), broker_url=broker_url(wrong))
     until(
