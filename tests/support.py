@@ -1,4 +1,5 @@
 import subprocess
+import sys
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from psycopg.types.json import Jsonb
 
 from shared.ids import new_id
 from shared.testing.deployment import clean_environment
-from shared.testing.preloading import Forked
+from shared.testing.preloading import Forked, can_fork
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,10 +45,11 @@ def run(*command, cwd, env=None, check=True):
 
 
 def orderflow(*arguments, cwd, env=None):
+    if not can_fork(environment := clean_environment() | (env or {}), cwd):
+        return run(sys.executable, "-m", "orderflow", *map(str, arguments), cwd=cwd, env=env, check=False)
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "stdout"), Path(folder, "stderr")
-        with paths[0].open("wb") as stdout, paths[1].open("wb") as stderr:
-            child = Forked(["orderflow", *arguments], clean_environment() | (env or {}), cwd, stdout, stderr)
+        child = Forked(["orderflow", *arguments], environment, cwd, *paths)
         return subprocess.CompletedProcess(arguments, child.wait(1200), *map(Path.read_text, paths))
 
 

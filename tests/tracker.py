@@ -1,11 +1,15 @@
 """`orderflow`, after the docs' line for Sentry. All that Sentry would send goes to a file."""
 
 import json
+import logging
 import os
 import re
 import runpy
 import sys
 from pathlib import Path
+
+import sentry_sdk
+from sentry_sdk.integrations.logging import LoggingIntegration
 
 _DOCS = "\n".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 [DOCUMENTED] = set(re.findall(r"^sentry_sdk\.init\(.*?\)$(?=\n```)", _DOCS, re.MULTILINE | re.DOTALL))
@@ -33,11 +37,6 @@ class Tracked:
 
 
 def _start_sentry():
-    import logging
-
-    import sentry_sdk
-    from sentry_sdk.integrations.logging import LoggingIntegration
-
     class ToFile(sentry_sdk.Transport):
         def capture_envelope(self, envelope):
             with Path(os.environ["TRACKER_FILE"]).open("ab") as file:
@@ -51,4 +50,7 @@ def _start_sentry():
 
 if __name__ == "__main__":
     _start_sentry()
-    runpy.run_module("orderflow", run_name="__main__")
+    try:
+        runpy.run_module("orderflow", run_name="__main__")
+    finally:
+        sentry_sdk.flush(60)

@@ -25,7 +25,7 @@ TOKEN_SECONDS = 24 * 3600
 def clean_environment() -> dict[str, str]:
     """This process's environment without what points at other servers."""
     # Without cached bytecode, each process would compile every library again, which takes seconds.
-    foreign = ("PG", "OTEL_", "PYTHONDONTWRITEBYTECODE", *(service.env_prefix for service in listed_services()))
+    foreign = ("PG", "OTEL_", "PYTHONDONTWRITEBYTECODE", "WEB_CONC", *(each.env_prefix for each in listed_services()))
     return {name: value for name, value in os.environ.items() if not name.upper().startswith(foreign)}
 
 

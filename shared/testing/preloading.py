@@ -1,144 +1,69 @@
 """Starts `python -m MODULE` in a fraction of the time, for tests, which start hundreds of processes.
 
-Run as a script, it imports the libraries once and then forks for each request. The child is a process like any other,
-with its own environment, folder and signals. It imports the project's code afresh, except that a process of this very
-checkout finds `shared` loaded.
+multiprocessing's fork server imports `shared` and the libraries once. Each child has its own environment, folder and
+signals, and imports the services afresh.
 """
 
-import atexit
 import gc
+import multiprocessing
 import os
 import runpy
-import signal
-import socket
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from importlib import import_module
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any
 
-LIBRARIES = (
-    "aio_pika alembic.command alembic.config fastapi httpx jwt opentelemetry.trace prometheus_client psycopg"
-    " pydantic.v1 pydantic_settings rich.console sqlalchemy.dialects.postgresql.psycopg sqlmodel.ext.asyncio.session"
-    " structlog typer uvicorn uvloop yarl"
-)
-# From before any test has changed it. Each child has a PYTHONPATH of its own.
-_ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-_ROOT = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parents[1]
+_LIBRARIES = "alembic.command httpx pydantic.v1 pytest rich.console sqlalchemy.dialects.postgresql typer uvicorn uvloop"
 
 
-def _import_path(env: Mapping[str, str], cwd: str) -> list[str]:
-    return [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+def _import_path(env: Mapping[str, str], cwd: Path) -> list[str]:
+    return [str(cwd), *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
 
 
-def _also_preloaded(env: Mapping[str, str], cwd: str) -> tuple[str, ...]:
-    """Importing `shared` is half of a process's start. A copy or an earlier release must import its own."""
-    roots = {Path(cwd, each).resolve() for each in _import_path(env, cwd) if Path(cwd, each, "shared").is_dir()}
-    return ("shared.app",) if roots <= {_ROOT} else ()
-
-
-@cache
-def _server(*modules: str) -> socket.socket:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", __file__, *modules]
-        server = subprocess.Popen(
-            command, env=_ENVIRONMENT, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
-        )
-    atexit.register(server.wait)
-    atexit.register(ours.close)
-    return ours
+def can_fork(env: Mapping[str, str], cwd: Path) -> bool:
+    """A copy of the project, or an earlier release, must import its own `shared`."""
+    packages = (Path(cwd, each, _PACKAGE.name).resolve() for each in _import_path(env, cwd))
+    return all(each == _PACKAGE or not each.is_dir() for each in packages)
 
 
 class Forked:
     """As much of `subprocess.Popen` as the tests need. `arguments` are those after `-m`."""
 
-    def __init__(
-        self, arguments: Sequence[object], env: Mapping[str, str] | None, cwd: Path, stdout: IO[Any], stderr: IO[Any]
-    ) -> None:
-        request = list(map(str, arguments)), dict(os.environ if env is None else env), str(cwd)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(
-                _server(*_also_preloaded(*request[1:])), [b"."], [theirs.fileno(), stdout.fileno(), stderr.fileno()]
-            )
-        self._parent, self._asking = Connection(ours.detach()), threading.Lock()
-        self._parent.send(request)
-        self.pid: int = self._parent.recv()
-        self.returncode: int | None = None
+    def __init__(self, arguments: Sequence[object], env: Mapping[str, str], cwd: Path, out: Path, err: Path) -> None:
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload([__name__.replace("testing.preloading", "app"), *_LIBRARIES.split()])
+        self._process = forks.Process(target=_run, args=(list(map(str, arguments)), dict(env), cwd, out, err))
+        self._process.start()
+        self.pid = self._process.pid or 0
 
     def poll(self) -> int | None:
-        with self._asking:
-            if self.returncode is None:
-                self._parent.send("has it ended?")
-                self.returncode = self._parent.recv()
-        return self.returncode
+        return self._process.exitcode
 
-    def wait(self, timeout: float = float("inf")) -> int:
-        deadline = time.monotonic() + timeout
-        while (code := self.poll()) is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired(str(self.pid), timeout)
-            time.sleep(0.01)
+    def wait(self, timeout: float | None = None) -> int:
+        self._process.join(timeout)
+        if (code := self.poll()) is None:
+            raise subprocess.TimeoutExpired(str(self.pid), timeout or 0)
         return code
 
     def send_signal(self, number: int) -> None:
-        if self.poll() is None:
+        with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
 
-def _fork_for_each_request() -> list[int]:
-    """Returns only in a fork, with the descriptors of its request."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with socket.socket(fileno=0) as requests:
-        while descriptors := socket.recv_fds(requests, 1, 3)[1]:
-            if os.fork() == 0:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return descriptors
-            for descriptor in descriptors:
-                os.close(descriptor)
-    os._exit(0)
-
-
-def _stand_in_as_parent(launcher: Connection, child: int) -> None:
-    """Only a parent can learn an exit code. It reaps when asked, so until then the child's id is not used again."""
-    with suppress(EOFError, OSError):
-        launcher.send(child)
-        while launcher.recv():
-            ended, status = os.waitpid(child, os.WNOHANG)
-            launcher.send(os.waitstatus_to_exitcode(status) if ended else None)
-            if ended:
-                break
-    os._exit(0)
-
-
-def _serve() -> None:
-    sys.path.insert(0, str(_ROOT))
-    for module in (*LIBRARIES.split(), *sys.argv[1:]):
-        import_module(module)
-    sys.path.pop(0)
+def _run(arguments: list[str], env: dict[str, str], cwd: Path, out: Path, err: Path) -> None:
+    # Otherwise the first full collection would copy all the memory that is shared with the server.
     gc.freeze()
-    link, stdout, stderr = _fork_for_each_request()
-    with Connection(link) as launcher:
-        arguments, env, cwd = launcher.recv()
-        if child := os.fork():
-            _stand_in_as_parent(launcher, child)
     os.setsid()
-    for number, descriptor in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
-        os.dup2(descriptor, number)
+    os.dup2(sys.stdin.fileno(), 0)
+    sys.stdin = os.fdopen(0)
+    for number, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), number)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    sys.path[:0] = _import_path(env, cwd)
-    sys.argv[:] = arguments
+    # Its own children must not come from the server, which has another environment.
+    multiprocessing.set_start_method("fork", force=True)
+    sys.path[:0], sys.argv[:], sys.dont_write_bytecode = _import_path(env, cwd), arguments, False
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
-
-
-if __name__ == "__main__":
-    _serve()

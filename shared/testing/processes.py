@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from subprocess import DEVNULL
 
 import psutil
 
 from . import reaper
-from .preloading import Forked
+from .preloading import Forked, can_fork
 from .waiting import until
 
 NOBODY = 65534
@@ -73,19 +74,14 @@ class Process:
         self._child: subprocess.Popen[bytes] | Forked | None = None
 
     def spawn(self) -> None:
+        env, cwd = os.environ if self._env is None else self._env, self.log.parent
         with self.log.open("ab") as output:
-            if self.preloads and list(self._command[:2]) == [sys.executable, "-m"]:
-                self._child = Forked(self._command[2:], self._env, self.log.parent, output, output)
+            if self.preloads and list(self._command[:2]) == [sys.executable, "-m"] and can_fork(env, cwd):
+                self._child = Forked(self._command[2:], env, cwd, self.log, self.log)
             else:
                 # A session of its own: Ctrl-C reaches only the launcher, which then stops things in order.
                 self._child = subprocess.Popen(
-                    self._command,
-                    env=self._env,
-                    cwd=self.log.parent,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
+                    self._command, env=env, cwd=cwd, stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True
                 )
         _tell_reaper(f"+{self._child.pid}")
 
@@ -133,7 +129,8 @@ class Process:
     def kill(self) -> None:
         if self._child:
             if self.running:
-                reaper.kill_family(psutil.Process(self.pid))
+                with suppress(psutil.NoSuchProcess):
+                    reaper.kill_family(psutil.Process(self.pid))
             self._child.wait()
             _tell_reaper(f"-{self.pid}")
 
@@ -144,4 +141,4 @@ class Process:
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(seconds)
         self.kill()
-        return self._child.returncode if self._child else None
+        return self._child.poll() if self._child else None

@@ -56,6 +56,8 @@ def launch(system, tmp_path):
             port = free_port()
             env = system.environment | system.variables("kiosk") | variables
             process = Process([sys.executable, "-m", *arguments, f"--port={port}"], tmp_path / f"{port}.log", env)
+            # To multiprocessing, a forked process is a worker, which is what these variables make the service look for.
+            process.preloads = not variables.keys() & {"WEB_CONCURRENCY", "UVICORN_WORKERS"}
             cleanup.callback(process.kill)
             process.spawn()
             return process, port
