@@ -192,6 +192,7 @@ def test_2xx_with_a_body_that_never_ends_is_a_delivery(orders, shop):
     assert orders.sql("SELECT state FROM worker_jobs") == [("done",)]
 
 
+@pytest.mark.slow
 def test_shop_that_hangs_holds_up_no_order_and_loses_nothing(scene, shop):
     scene.stock(MUG=100)
     over = threading.Event()

@@ -1,11 +1,14 @@
 from functools import partial
 
+import pytest
+
 from orderflow.shop.drills.scene import order_body
 from orderflow.shop.drills.shop import Shop, status
 from shared.testing.waiting import until
 from tests.prometheus import scraping
 
 
+@pytest.mark.slow
 def test_receiver_that_answers_500_for_fifty_orders_sets_off_an_alert_until_it_recovers(deployment, tmp_path):
     with Shop() as shop:
         shop.answer = status(500)

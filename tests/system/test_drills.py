@@ -7,12 +7,16 @@ from orderflow.shop.drills.catalogue import all_drills
 from orderflow.shop.drills.scene import DrillFailed
 
 DRILLS = all_drills()
+IN_EVERY_RUN = ["crash-after-commit", "crash-before-marker", "duplicates", "reorder"]
+OTHERS = [name for name, drill in DRILLS.items() if not drill.slow and name not in IN_EVERY_RUN]
 ALSO_WITH_CDC = ["crash-after-commit", "crash-before-marker", "lease-expiry", "reorder", "broker-data-loss"]
 
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [(name, "poll") for name, drill in DRILLS.items() if not drill.slow] + [(name, "cdc") for name in ALSO_WITH_CDC],
+    [(name, "poll") for name in IN_EVERY_RUN]
+    + [pytest.param(name, "poll", marks=pytest.mark.slow) for name in OTHERS]
+    + [pytest.param(name, "cdc", marks=pytest.mark.slow) for name in ALSO_WITH_CDC],
 )
 def test_guarantees_hold(scene, name, mode):
     scene.defaults["relay_mode"] = mode

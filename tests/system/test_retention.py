@@ -1,7 +1,10 @@
+import pytest
+
 from orderflow.shop.drills.load import Load
 from shared.testing.waiting import until
 
 
+@pytest.mark.slow
 def test_tables_stop_growing_under_load_and_the_audit_stays_right(scene):
     replicas = scene.start("orders", "orders", "warehouse", retention_seconds=1)
 

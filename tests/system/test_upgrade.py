@@ -82,6 +82,7 @@ def version_of(replica):
     return "earlier" if replica.logged("an earlier release") else "today"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", FORMATS.values(), ids=[f"format {number}" for number in FORMATS])
 def test_what_a_release_stored_and_queued_settles_after_an_upgrade(deployment, tmp_path, commit):
     released = checked_out(commit, tmp_path / "released")
@@ -132,6 +133,7 @@ def test_what_a_release_stored_and_queued_settles_after_an_upgrade(deployment, t
     audit(deployment)
 
 
+@pytest.mark.slow
 def test_last_release_keeps_running_on_the_new_schema_and_shares_the_work_with_todays(scene, tmp_path):
     released = checked_out(LAST_RELEASE, tmp_path / "released")
     migrate(scene, released, from_nothing=True)

@@ -26,6 +26,7 @@ def audit(scene, *options, **overrides):
     return orderflow("audit", *options, cwd=scene.logs, env=urls | overrides)
 
 
+@pytest.mark.slow
 def test_purged_queue_is_found_and_the_printed_repair_mends_it(scene):
     scene.stock(MUG=10)
     [orders] = scene.start("orders")
@@ -66,6 +67,7 @@ def add_pending_events(scene, first, last):
     )
 
 
+@pytest.mark.slow
 def test_many_differences_need_no_temporary_folder_and_no_more_memory_than_a_few(scene, monkeypatch, tmp_path):
     def count_and_peak():
         urls = (scene.variables(name)[f"{name.upper()}_DATABASE_URL"] for name in ("orders", "warehouse"))
@@ -106,6 +108,7 @@ def test_repair_for_an_event_that_was_replayed_before_names_its_first_publishing
     assert datetime.fromisoformat(json.loads(missing.repair.partition("/replay ")[2])["since"]) == first
 
 
+@pytest.mark.slow
 def test_healthy_system_under_load_raises_no_alarm(scene):
     orders, warehouse = scene.start("orders", "warehouse")
     with Load(scene, [orders], [warehouse]) as load:

@@ -73,6 +73,7 @@ def stack(tmp_path, cleanup):
     return SimpleNamespace(services={name: localised(name) for name in services}, ports=ports, postgres=postgres)
 
 
+@pytest.mark.slow
 def test_compose_files_own_commands_reserve_an_order_with_cdc_and_audit_it(container, stack, cleanup):
     processes = []
 

@@ -111,6 +111,7 @@ def test_tests_of_shared_never_name_the_example():
     assert [path for path in paths if re.search(example, path.read_text())] == []
 
 
+@pytest.mark.slow
 @only_in_the_original
 def test_reload_follows_code_settings_and_migrations_and_outlives_a_syntax_error(bare_fork, request):
     fork, log = bare_fork, bare_fork.root / "up.log"

@@ -118,6 +118,7 @@ def test_every_dependency_is_used_and_every_pin_is_needed(left):
     assert not pins & {"faststream", "fast-depends", "schemathesis", "trustme", "standardwebhooks"}
 
 
+@pytest.mark.slow
 def test_own_service_can_still_be_deployed_and_so_can_the_next(left, tmp_path):
     fork, tools = Fork(tmp_path, left.root), fetch("deploy-tools", "docker-compose", "kubernetes-client") / "bin"
     fork.run_line("orderflow new-service mail")
@@ -149,6 +150,7 @@ def test_deleted_files_can_be_had_back_and_a_second_run_does_nothing(left):
     assert left.files() == before
 
 
+@pytest.mark.slow
 def test_it_refuses_and_changes_nothing_while_the_example_is_needed(tmp_path):
     fork = Fork(tmp_path)
 

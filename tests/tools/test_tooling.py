@@ -1,11 +1,14 @@
 import json
 import re
 
+import pytest
+
 from orderflow.shop.drills.catalogue import all_drills
 from shared.settings import Settings
 from tests.support import ROOT, orderflow
 
 
+@pytest.mark.slow
 def test_drill_command_reports_what_it_observed(tmp_path):
     done = orderflow("drill", "crash-before-marker", "--json", cwd=tmp_path)
     [result] = json.loads(done.stdout)["drills"]

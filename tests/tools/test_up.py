@@ -52,6 +52,7 @@ def install(requirement, venv):
     return venv / "bin"
 
 
+@pytest.mark.slow
 def test_renamed_copy_installed_from_git_reserves_an_order(tmp_path):
     fork, name = Fork(tmp_path / "clone"), PROJECT
     if name == "orderflow":
@@ -111,6 +112,7 @@ def check_switches(process, output, folder):
         assert httpx.get(f"{orders}/readyz", trust_env=False).status_code == expected
 
 
+@pytest.mark.slow
 def test_readme_session_works_and_its_data_stays_and_no_process_does(up, from_wheel, tmp_path):
     """The first run is the wheel's, and the second this checkout's."""
     process, output, family = up(from_wheel)

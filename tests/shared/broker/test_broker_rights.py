@@ -1,3 +1,5 @@
+import pytest
+
 from shared.testing.waiting import until
 from tests.shared.lab import RECEIVER
 
@@ -11,6 +13,7 @@ def least_rights(own, subscriber):
     )
 
 
+@pytest.mark.slow
 def test_everything_works_with_the_least_rights(deployment, request):
     broker, replicas = deployment.servers.broker, []
     broker.call(lambda connection: connection.channel.exchange_delete("events"))

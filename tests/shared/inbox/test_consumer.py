@@ -4,6 +4,7 @@ import json
 
 import psutil
 import psycopg
+import pytest
 
 from shared.broker import queues
 from shared.testing.waiting import until
@@ -24,6 +25,7 @@ def await_effects(deployment, number):
     assert deployment.sql("receiver", "SELECT count(*), count(DISTINCT name) FROM effects") == [(number, number)]
 
 
+@pytest.mark.slow
 def test_message_that_kills_the_process_ends_failed_and_no_other_uses_an_attempt(deployment):
     good = [note(f"good-{number}") for number in range(20)]
     publish(deployment, *good[:10], note("deadly", "kill_the_process"), *good[10:])
@@ -88,6 +90,7 @@ def test_consumer_that_makes_no_progress_shows_in_the_metrics_and_holds_up_no_ot
     until("the stall to clear", lambda: receiver.metric("inbox_stalled_seconds") == 0)
 
 
+@pytest.mark.slow
 def test_consumer_that_is_held_up_leaves_large_events_at_the_broker(deployment):
     [receiver] = deployment.start("receiver")
     publish(deployment, note("warm-up"))

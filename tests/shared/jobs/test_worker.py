@@ -4,6 +4,7 @@ import json
 from functools import partial
 from itertools import pairwise
 
+import pytest
 from psycopg.types.json import Jsonb
 
 from orderflow.proxy import Proxy
@@ -42,6 +43,7 @@ def test_replicas_run_each_job_and_each_tick_once_and_never_early(site):
     assert not site.count("receiver", "worker_jobs WHERE finished_at < run_at")
 
 
+@pytest.mark.slow
 def test_job_that_blocks_its_event_loop_for_longer_than_a_lease_runs_once(site):
     site.start("receiver", "receiver")
     add(site, "blocking", "block_the_event_loop", "long-chore.v1")
@@ -49,6 +51,7 @@ def test_job_that_blocks_its_event_loop_for_longer_than_a_lease_runs_once(site):
     assert site.sql("receiver", "SELECT last_value FROM effects_turn_seq") == [(1,)]
 
 
+@pytest.mark.slow
 def test_job_that_kills_the_process_ends_failed_and_those_beside_it_do_not(site):
     for number in range(3):
         add(site, str(number), "dawdle")
@@ -101,6 +104,7 @@ def test_process_with_its_worker_off_runs_no_job_but_tells_the_workers_of_its_re
     assert "job types" in receiver.logged("started")[0]["tasks"]
 
 
+@pytest.mark.slow
 def test_rate_and_running_limit_hold_over_three_replicas_through_a_kill(site):
     first, *_ = site.start("receiver", "receiver", "receiver")
     for number in range(40):
@@ -120,6 +124,7 @@ def test_rate_and_running_limit_hold_over_three_replicas_through_a_kill(site):
     assert min(later - earlier for earlier, later in pairwise(starts)) > 0.1 - SLACK_SECONDS - 0.005
 
 
+@pytest.mark.slow
 def test_long_job_does_each_row_once_through_two_kills_and_a_sigterm(site):
     [receiver] = site.start("receiver")
     site.sql("receiver", "INSERT INTO notebooks VALUES ('20000')")

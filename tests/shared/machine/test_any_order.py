@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from functools import wraps
 from uuid import UUID
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -369,6 +370,7 @@ class Machine(RuleBasedStateMachine):
         await world.look()
 
 
+@pytest.mark.slow
 def test_promises_hold_whatever_happens_in_whatever_order(database_server, monkeypatch):
     database_server.reset_database(RECEIVER)
     url = database_server.database_url(RECEIVER)

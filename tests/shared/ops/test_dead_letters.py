@@ -2,6 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 from aio_pika import Message
 
 from shared.ops.letters import MAX_ROUND
@@ -31,6 +32,7 @@ def policy(pair, definition):
         pair.servers.broker.control("clear_policy", "strict")
 
 
+@pytest.mark.slow
 def test_no_delivery_limit_is_used_up_by_looking_even_under_a_memory_alarm(pair):
     bodies = kill(pair, 3)
     first = pair.receiver.get("/ops/dead-letters")
@@ -82,6 +84,7 @@ def test_requeue_applies_what_can_be_stored_and_the_rest_comes_back(pair):
     until("the other to come back", lambda: look(pair.receiver) == bodies)
 
 
+@pytest.mark.slow
 def test_what_a_full_queue_refuses_to_take_back_is_held_by_the_broker(pair):
     broker = pair.servers.broker
 

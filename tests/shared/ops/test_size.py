@@ -3,6 +3,7 @@
 import os
 
 import psycopg
+import pytest
 from httpx import URL
 from sqlalchemy import Engine, event
 
@@ -47,6 +48,7 @@ _POLLED = [
 ]
 
 
+@pytest.mark.slow
 def test_polled_lists_read_at_most_twice_as_much_behind_ten_times_the_rows(harness, database_server):
     receiver = harness("receiver")
     client, statements = receiver.client(), []

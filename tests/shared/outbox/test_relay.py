@@ -1,6 +1,7 @@
 import json
 
 import psycopg
+import pytest
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
@@ -56,6 +57,7 @@ def test_row_is_not_marked_while_the_broker_has_not_confirmed(deployment):
     assert [json.loads(body)["subject"] for body in broker.drain(RECEIVER.queue)] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_nacked_events_stay_pending_and_flow_when_the_queue_has_room(deployment, request):
     broker = deployment.servers.broker
     broker.control("set_policy", "small", f"^{RECEIVER.queue}$", '{"max-length": 1}')

@@ -87,6 +87,7 @@ def test_types_that_hang_with_their_connections_hold_up_neither_another_job_nor_
     await_effects(deployment, 2)
 
 
+@pytest.mark.slow
 def test_backlog_waits_in_the_table_for_any_replica_and_holds_up_no_other_type(deployment):
     publish(deployment, *(note(str(number), "wait_until_let_go") for number in range(200)))
     [first] = deployment.start("receiver", handler_seconds=600)
@@ -114,6 +115,7 @@ def test_slow_handlers_are_each_called_once(deployment):
     assert deployment.sql("receiver", "SELECT last_value FROM effects_turn_seq") == [(25,)]
 
 
+@pytest.mark.slow
 def test_process_runs_one_suspect_at_a_time_whether_message_or_job(deployment):
     [receiver] = deployment.start("receiver", handler_seconds=600)
     publish(deployment, *(note(name, "wait_until_let_go") for name in "ab"))

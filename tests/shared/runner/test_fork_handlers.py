@@ -45,6 +45,7 @@ def rows(service):
     return {name: tuple(row) for name, *row in found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Note, BatchedNote])
 def test_each_mistake_touches_its_own_event_alone(harness, subtests, kind):
     receiver = harness("receiver")
@@ -63,6 +64,7 @@ def test_each_mistake_touches_its_own_event_alone(harness, subtests, kind):
             assert error in bad[2] if error else bad[2] is None
 
 
+@pytest.mark.slow
 def test_effects_replies_and_rows_agree_however_handlers_misbehave(harness):
     receiver = harness("receiver")
     events = st.tuples(st.sampled_from([Note, BatchedNote]), st.sampled_from([*OUTCOMES, *["behave"] * 10]))

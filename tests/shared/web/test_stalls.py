@@ -2,11 +2,13 @@ import time
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from shared.testing.waiting import until
 from tests.shared.web.conftest import answer
 
 
+@pytest.mark.slow
 def test_stalled_clients_hold_little_memory_delay_nobody_and_are_hung_up_on(system, kiosk, connect):
     system.sql("kiosk", "INSERT INTO effects (name) VALUES ('unread' || repeat('x', 20000000))")
     silent, half_a_head, blank_after_one, patient = connect(), connect(), connect("GET /healthz"), connect()

@@ -50,6 +50,7 @@ def test_routes_with_a_body_document_its_errors_and_have_an_example(service):
     assert "HTTPValidationError" not in document["components"]["schemas"]
 
 
+@pytest.mark.slow
 def test_generated_requests_get_documented_answers_and_no_5xx(service, tmp_path):
     done = run(
         Path(sys.executable).with_name("schemathesis"),
