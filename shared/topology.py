@@ -104,9 +104,9 @@ class Topology:
         return [service for service in self if service.receives(event_type)]
 
 
-def listed_services(name: str | None = None) -> Topology:
-    """For the commands and the test tooling: the Topology at `module:attribute`, by default the project's own."""
-    name = name or os.getenv(SERVICES_VARIABLE)
+def listed_services() -> Topology:
+    """For the commands and the test tooling: the Topology that ORDERFLOW_SERVICES names, or else the project's."""
+    name = os.getenv(SERVICES_VARIABLE)
     # The library comes with no list.
     if not name and not find_spec(f"{__package__}.contracts"):
         return Topology()

@@ -101,7 +101,7 @@ async def get_about(request: Request, runtime: RuntimeDep, caller: CallerDep) ->
     return About(
         service=service.name,
         other_services=[each.name for each in service.topology if each.package and each.name != service.name],
-        peers=peers.of(runtime),
+        peers=runtime.settings.console_peers,
         caller=caller.subject,
         may_repair=_is_operator(caller),
         has_docs=LOGIN not in request.scope,

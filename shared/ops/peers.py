@@ -23,10 +23,6 @@ _ROUTES = re.compile(
 )
 
 
-def of(runtime: Runtime) -> tuple[str, ...]:
-    return runtime.settings.console_peers
-
-
 @cache
 def _certificates() -> SSLContext:
     return httpx.create_ssl_context()
@@ -34,7 +30,7 @@ def _certificates() -> SSLContext:
 
 async def forward(runtime: Runtime, request: Request, peer: str, path: str, fields: object) -> Response:
     """The caller's token goes to a listed peer alone: through no proxy, and after no redirect."""
-    if peer not in of(runtime) or not _ROUTES.fullmatch(path):
+    if peer not in runtime.settings.console_peers or not _ROUTES.fullmatch(path):
         raise NotFound("That is not a route of a peer in CONSOLE_PEERS.")
     query = [(name, value) for name, value in request.query_params.items() if name != "peer"]
     headers = {"Authorization": request.headers.get("authorization", "")}

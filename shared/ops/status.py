@@ -13,7 +13,7 @@ from ..outbox import cdc
 from ..runner.work_types import Kind
 from ..runtime.process import Runtime
 from ..topology import Service, topic_of
-from . import peers, reasons
+from . import reasons
 from .broker_status import BrokerStatus, of_broker
 from .reasons import Tally
 from .schemas import Reason
@@ -206,5 +206,5 @@ async def of_service(runtime: Runtime) -> Status:
         broker=broker,
         relay=await of_relay(runtime),
         subscribers={each.name: each.subscribes_to for each in subscribers},
-        peers=peers.of(runtime),
+        peers=runtime.settings.console_peers,
     )
