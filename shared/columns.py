@@ -2,16 +2,11 @@
 
 from typing import Any
 
-from sqlalchemy import Computed, DateTime, Text, text
-from sqlalchemy.orm import registry
-from sqlmodel import Column, Field, SQLModel
+from sqlalchemy import DateTime, Text, Uuid, sql, text
+from sqlmodel import Column, Field
 
 # Compared byte by byte: faster than a language's rules, and sorted as Python sorts.
 BYTEWISE_TEXT = Text(collation="C")
-
-
-class MachineryTable(SQLModel, registry=registry()):
-    """The base of the tables of `shared`. They stay out of `SQLModel.metadata`, which is the application's."""
 
 
 def column(kind: Any, *, default_sql: str | None = None, nullable: bool = False, **field: Any) -> Any:
@@ -27,5 +22,7 @@ def moment(**options: Any) -> Any:
     return column(DateTime(timezone=True), **options)
 
 
-def generated(kind: Any, expression: str) -> Any:
-    return Field(sa_column=Column(kind, Computed(expression, persisted=True), nullable=False))
+def columns_of(table: str, own_names: str) -> Any:
+    """What the console reads of one of the machinery's tables. It is in no `MetaData`, as that is the application's."""
+    plain: list[Any] = list(map(sql.column, f"type subject state attempts last_error discarded_by {own_names}".split()))
+    return sql.table(table, sql.column("id", Uuid), sql.column("created_at", DateTime(timezone=True)), *plain).c

@@ -9,16 +9,13 @@ from tests.support import ROOT, run
 COMPARE = """
 import sys
 from orderflow.revision import models_of, plan
-from shared.columns import MachineryTable
-from shared.migrations import schema
+from shared.migrations import TABLES, schema
 
 models = models_of(sys.argv[1])
-for table in MachineryTable.metadata.tables.values():
-    table.to_metadata(models)
 with schema.connect(sys.argv[2]) as connection:
     # A difference of the test's own, to show that one is seen.
-    connection.exec_driver_sql("ALTER TABLE outbox_messages ALTER attempts SET DEFAULT 7")
-    print(plan(connection, models).code())
+    connection.exec_driver_sql("CREATE TABLE stray (id int)")
+    print(plan(connection, models, TABLES).code())
 """
 
 
@@ -27,4 +24,4 @@ def test_models_and_migrations_agree(database_server, service):
     """If this fails, `orderflow revision` writes the migration that is missing."""
     database_server.reset_database(service)
     missing = run(sys.executable, "-c", COMPARE, service.package, database_server.database_url(service), cwd=ROOT)
-    assert missing.stdout.splitlines() == ["op.execute('ALTER TABLE outbox_messages ALTER attempts SET DEFAULT 0')"]
+    assert missing.stdout.splitlines() == ["op.execute('DROP TABLE IF EXISTS stray')"]

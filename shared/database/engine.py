@@ -171,6 +171,8 @@ class Database:
         [(server_pid, version, synchronous_commit)] = await facts.fetchall()
         # Our own statements rely on it. Those that commit by themselves have no BEGIN that could say so.
         settings = {"default_transaction_isolation": "read committed"}
+        # The planner overrates a claim from a backlog, and compiling it would take far longer than running it.
+        settings["jit"] = "off"
         if synchronous_commit == "off":
             # A crash would lose commits for which a 201 or an ack has already gone out.
             settings["synchronous_commit"] = "on"

@@ -1,16 +1,15 @@
-"""The statements that claim, wake and finish inbox messages. Each costs the same however many messages wait.
+"""The statements that claim, wake and finish inbox messages.
 
 A message has a time, `next_attempt_at`, only while it is the next of its lane. It is due when that time has come,
 which is also how a lease runs out. A lane has one claimed message at most.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection
 
-from ..database import Database, as_array, as_json
-from ..database.sql import Rows
+from ..database import Database, as_json
 from ..runner.claims import LEASE_SECONDS, Table
-from .messages import FINGERPRINT_LENGTH, FINGERPRINTED_EVENTS, Lane
+from .messages import Lane
+from .ordering import FINGERPRINT_LENGTH, FINGERPRINTED_EVENTS
 
 SWEEP_WINDOW = 2000
 
@@ -51,7 +50,7 @@ SET {{outcome}}, finished_at = now(), next_attempt_at = NULL, lease_token = NULL
 WHERE {{chosen}} AND (SELECT count(*) FROM moved) > 0
 """
 _LEASED = "id = ANY ({}) AND lease_token = {} AND finished_at IS NULL"
-_IGNORE = FINISH.format(
+IGNORE = FINISH.format(
     chosen=_LEASED.format("%(ids)s::uuid[]", "%(token)s"), outcome="state = 'ignored', last_error = NULL"
 )
 
@@ -67,7 +66,7 @@ MESSAGES = Table(
 
 # For each handler, the due messages of its types, the oldest first, as far as it has room in rows and in bytes.
 # One that is due and may not run, as after a repair, loses its time and so waits for its lane again.
-_CLAIM = f"""
+CLAIM = f"""
 WITH due AS MATERIALIZED (
     SELECT oldest.id, oldest.may_run
     FROM json_to_recordset(%(wanted)s::json) AS wanted (types text[], room int, bytes int), LATERAL (
@@ -75,10 +74,11 @@ WITH due AS MATERIALIZED (
         FROM unnest(wanted.types) AS wanted_type, LATERAL (
             SELECT id, next_attempt_at, octet_length(body) AS bytes, {_MAY_RUN} AS may_run
             FROM inbox_messages AS message
-            WHERE type = wanted_type AND next_attempt_at <= now() AND {{suspicion}}
+            -- Written so, only the index by type has the order, and another type's backlog is never read.
+            WHERE type = ANY (ARRAY[wanted_type]) AND next_attempt_at <= now() AND {{suspicion}}
               -- A lease that this process holds never counts as run out.
               AND (lease_token IS NULL OR lease_token <> ALL (%(own_tokens)s::uuid[]))
-            ORDER BY next_attempt_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS of_type
+            ORDER BY type, next_attempt_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS of_type
         ORDER BY next_attempt_at, id LIMIT wanted.room) AS oldest
     WHERE bytes_before < wanted.bytes
 ), put_back AS (
@@ -86,7 +86,7 @@ WITH due AS MATERIALIZED (
     WHERE id = ANY (ARRAY (SELECT id FROM due WHERE NOT may_run)) RETURNING *
 ), leased AS (
     UPDATE inbox_messages
-    SET lease_token = %(token)s, next_attempt_at = now() + make_interval(secs => %(lease)s), open_runs = open_runs + 1
+    SET lease_token = %(token)s, next_attempt_at = now() + '{LEASE_SECONDS} s', open_runs = open_runs + 1
     WHERE id = ANY (ARRAY (SELECT id FROM due WHERE may_run)) RETURNING *
 )
 SELECT id::text, {LANE}, source, type, attempts, open_runs, setbacks, CASE WHEN lease_token IS NOT NULL THEN body END
@@ -103,27 +103,29 @@ WHERE id = ANY (ARRAY (
         ORDER BY sequence, created_at LIMIT 1
     ) AS first, LATERAL (
         SELECT id FROM inbox_messages AS message
-        WHERE id = first.id AND next_attempt_at IS NULL AND state = 'waiting' AND {_MAY_RUN} FOR UPDATE SKIP LOCKED
+        -- Asking for the state 'waiting' would tempt the planner to read the whole index of unfinished rows.
+        WHERE id = first.id AND next_attempt_at IS NULL AND finished_at IS NULL AND state <> 'failed' AND {_MAY_RUN}
+        FOR UPDATE SKIP LOCKED
     ) AS free))
 RETURNING type
 """
 
 # The last release gives the messages of a paused type a time ten minutes ahead.
-_UNPARK = """
+UNPARK = f"""
 UPDATE inbox_messages SET next_attempt_at = now() WHERE id = ANY (ARRAY (
     SELECT id FROM inbox_messages
     WHERE type = ANY (%(types)s::text[]) AND next_attempt_at > now() + '1 minute' AND state = 'waiting'
-    LIMIT %(window)s FOR UPDATE SKIP LOCKED))
+    LIMIT {SWEEP_WINDOW} FOR UPDATE SKIP LOCKED))
 """
 
 # It jumps from one type to the next in the index.
-_DUE_TYPES = """
+DUE_TYPES = f"""
 WITH RECURSIVE walk (type) AS (
     SELECT ''::text
     UNION ALL
     SELECT (SELECT type FROM inbox_messages WHERE type > walk.type AND next_attempt_at <= now() ORDER BY type LIMIT 1)
     FROM walk WHERE type IS NOT NULL)
-SELECT type FROM walk WHERE type > '' LIMIT %(window)s
+SELECT type FROM walk WHERE type > '' LIMIT {SWEEP_WINDOW}
 """
 
 _SWEEP_STEP = """
@@ -136,30 +138,10 @@ GROUP BY subject, source ORDER BY subject, source
 """
 
 
-async def claim(
-    database: Database, wanted: Sequence[dict[str, Any]], suspicion: str, token: str, own_tokens: Iterable[str]
-) -> Rows:
-    """A row with no body was put back."""
-    statement, own = _CLAIM.format(suspicion=suspicion), as_array(own_tokens)
-    return await database.query(statement, wanted=as_json(wanted), token=token, own_tokens=own, lease=LEASE_SECONDS)
-
-
-async def ignore(database: Database, ids: Iterable[str], token: str) -> None:
-    await database.query(_IGNORE, ids=as_array(ids), token=token)
-
-
 async def wake(database: Database, lanes: Collection[Lane]) -> set[str]:
     """Returns the types of the messages that it has made due."""
     wanted = [{"subject": subject, "source": source} for subject, source in lanes if not subject.startswith("\n")]
     return {row.type for row in await database.query(WAKE, lanes=as_json(wanted))} if wanted else set()
-
-
-async def unpark_some(database: Database, types: Iterable[str]) -> None:
-    await database.query(_UNPARK, types=list(types), window=SWEEP_WINDOW)
-
-
-async def due_types(database: Database) -> set[str]:
-    return {row.type for row in await database.query(_DUE_TYPES, window=SWEEP_WINDOW)}
 
 
 async def sweep_step(database: Database, after: Lane | None) -> tuple[list[Lane], Lane | None]:

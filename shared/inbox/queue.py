@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opentelemetry.trace import Span
 from sqlmodel.ext.asyncio.session import AsyncSession
 
-from ..database import Database
+from ..database import Database, as_array, as_json
 from ..events.envelope import MAX_BATCH_BYTES, Envelope, log_fields
 from ..ids import new_id
 from ..origin import Origin
@@ -28,8 +28,6 @@ from .messages import Lane, Message
 
 # A handler's claims may hold this much, and one message more.
 MAX_BYTES_IN_FLIGHT = 2 * MAX_BATCH_BYTES
-# The pause between a message's attempts doubles from a second up to this, so a rollback heals within a minute.
-MAX_BACKOFF_SECONDS = 60
 
 
 class Claimed(NamedTuple):
@@ -44,8 +42,10 @@ class InboxQueue(Queue[Claimed]):
     A sweep of the table finds the lanes that a process did not live to name.
     """
 
-    table, kind, noun = claims.MESSAGES, "inbox", "event"
-    failures, durations = metrics.HANDLER_FAILURES, metrics.HANDLER_DURATION
+    table, kind, noun, success = claims.MESSAGES, "inbox", "event", "event processed"
+    successes, failures, durations = metrics.PROCESSED, metrics.HANDLER_FAILURES, metrics.HANDLER_DURATION
+    # So a bad release heals within a minute of its rollback.
+    back_off = 2, 60
 
     def __init__(self, service: Service, inbox: Inbox, settings: RuntimeSettings, database: Database) -> None:
         seconds, attempts = settings.handler_seconds, settings.handler_attempts
@@ -78,7 +78,7 @@ class InboxQueue(Queue[Claimed]):
                 log.info(f"event {message.state}", **_fields(message.envelope))
             else:
                 log.warning(f"event {message.state}", error=message.last_error, **_fields(message.envelope))
-        self._moved.update(stored.moved)
+        self._moved.update(message.lane for message in stored.new if message.state == "ignored")
         self.look_within()
         return stored.held
 
@@ -108,9 +108,10 @@ class InboxQueue(Queue[Claimed]):
         return await self._lease([{"types": types, "room": store.BATCH_SIZE, "bytes": MAX_BATCH_BYTES}], "true")
 
     async def _lease(self, wanted: Sequence[dict[str, object]], condition: str) -> list[Claim[Claimed]]:
-        token, own_tokens = str(new_id()), {claim.token for claim in self.in_flight}
-        claimed, ignored = [], {}
-        rows = await claims.claim(self.database, wanted, condition, token, own_tokens)
+        token, own_tokens = str(new_id()), as_array({claim.token for claim in self.in_flight})
+        claimed, ignored, statement = [], {}, claims.CLAIM.format(suspicion=condition)
+        rows = await self.database.query(statement, wanted=as_json(wanted), token=token, own_tokens=own_tokens)
+        # A row with no body was put back.
         for row_id, name, source, event_type, *counts, body in rows:
             lane, about = Lane(name, source), _read(body, row_id, source, event_type)
             if not (work := self.work.get(event_type)):
@@ -125,7 +126,7 @@ class InboxQueue(Queue[Claimed]):
             self._moved.add(lane)
             self.look_within()
         if ignored:
-            await claims.ignore(self.database, ignored, token)
+            await self.database.query(claims.IGNORE, ids=as_array(ignored), token=token)
             log.info("event ignored", for_each=map(_fields, ignored.values()))
         return claimed
 
@@ -140,8 +141,8 @@ class InboxQueue(Queue[Claimed]):
     async def keep_up(self) -> None:
         waiting, self._swept_to = await claims.sweep_step(self.database, self._swept_to)
         self._moved.update(waiting)
-        await claims.unpark_some(self.database, self.types.own - self.types.stopped)
-        self._seen |= await claims.due_types(self.database)
+        await self.database.query(claims.UNPARK, types=list(self.types.own - self.types.stopped))
+        self._seen |= {row.type for row in await self.database.query(claims.DUE_TYPES)}
 
     def prepare(self, session: AsyncSession, claimed: Sequence[Claim[Claimed]], origins: Sequence[Origin]) -> object:
         work, batch = claimed[0].work, []
@@ -155,15 +156,11 @@ class InboxQueue(Queue[Claimed]):
         session.info[Envelope] = batch[0].envelope
         return batch[0].event
 
-    def back_off(self, attempts: int) -> float:
-        return min(2.0 ** min(attempts - 1, 20), MAX_BACKOFF_SECONDS)
-
     def span_of(self, claim: Claim[Claimed]) -> Span:
         return tracing.start("process", EXCHANGE, claim.own_id, claim.type, claim.traceparent, self._service.queue)
 
     def report_done(self, done: Sequence[Claim[Claimed]]) -> None:
-        metrics.PROCESSED.inc(len(done))
-        log.info("event processed", for_each=map(self.log_fields, done))
+        super().report_done(done)
         for listener in self._inbox.listeners:
             listener([claim.content.lane.name for claim in done])
 

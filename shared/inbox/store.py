@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from operator import add
+from typing import NamedTuple
 
 from sqlalchemy.exc import DBAPIError
 from sqlmodel.ext.asyncio.session import AsyncSession
@@ -10,8 +11,8 @@ from sqlmodel.ext.asyncio.session import AsyncSession
 from ..database import Database, as_array, as_json, execute, write_rows
 from ..database.engine import LimitedSession
 from ..database.errors import is_contention
-from .messages import Lane, Message, Position
-from .ordering import LockedLane
+from .messages import Lane, Message
+from .ordering import Position
 
 # The most messages that one transaction stores.
 BATCH_SIZE = 1000
@@ -76,48 +77,43 @@ ON CONFLICT (lane, source) DO UPDATE SET applied = excluded.applied, fingerprint
 """
 
 
-@dataclass
-class Stored:
+class Stored(NamedTuple):
     """What has become of some deliveries."""
 
-    new: list[Message] = field(default_factory=list)
-    duplicates: list[Message] = field(default_factory=list)
+    new: list[Message]
+    duplicates: list[Message]
     # These are not stored, as another transaction holds their lane.
-    held: list[Message] = field(default_factory=list)
-    # The lanes that a message from before the subscription may have moved.
-    moved: list[Lane] = field(default_factory=list)
+    held: list[Message]
 
 
-async def store(database: Database, deliveries: Sequence[Message], stored: Stored | None = None) -> Stored:
-    stored = stored or Stored()
+async def store(database: Database, deliveries: Sequence[Message]) -> Stored:
     try:
         async with database.session(LimitedSession) as session, session.begin():
-            lanes, known_ids = await _lock(session, deliveries)
-            new, duplicates = list[Message](), list[Message]()
-            # Copies, so that a rollback leaves the caller's deliveries as they were.
-            for message in (copy(each) for each in deliveries if each.lane in lanes):
-                is_new = message.id not in known_ids and lanes[message.lane].admit(message)
-                (new if is_new else duplicates).append(message)
-                known_ids.add(message.id)
-            await write_rows(session, _INSERT, list(map(_as_row, new)))
-            moved = {message.lane: lanes[message.lane].position for message in new if message.state == "ignored"}
-            positions = [(*lane, position.applied, position.fingerprints) for lane, position in moved.items()]
-            await write_rows(session, _MOVE_POSITIONS, positions)
+            return await _store(session, deliveries)
     except DBAPIError as error:
         if not is_contention(error):
             raise
-        # A lane that another transaction is adding cannot be skipped, so it is found by halving.
-        if half := len(deliveries) // 2:
-            return await store(database, deliveries[half:], await store(database, deliveries[:half], stored))
-        lanes, new, duplicates, moved = {}, [], [], {}
-    stored.new += new
-    stored.duplicates += duplicates
-    stored.held += [message for message in deliveries if message.lane not in lanes]
-    stored.moved += moved
+    # A lane that another transaction is adding cannot be skipped, so it is found by halving.
+    if half := len(deliveries) // 2:
+        return Stored(*map(add, await store(database, deliveries[:half]), await store(database, deliveries[half:])))
+    return Stored([], [], list(deliveries))
+
+
+async def _store(session: AsyncSession, deliveries: Sequence[Message]) -> Stored:
+    lanes, known_ids = await _lock(session, deliveries)
+    stored = Stored([], [], [message for message in deliveries if message.lane not in lanes])
+    # Copies, so that a rollback leaves the caller's deliveries as they were.
+    for message in (copy(each) for each in deliveries if each.lane in lanes):
+        is_new = message.id not in known_ids and lanes[message.lane].admit(message)
+        (stored.new if is_new else stored.duplicates).append(message)
+        known_ids.add(message.id)
+    await write_rows(session, _INSERT, list(map(_as_row, stored.new)))
+    moved = {message.lane: lanes[message.lane] for message in stored.new if message.state == "ignored"}
+    await write_rows(session, _MOVE_POSITIONS, [(*lane, at.applied, at.fingerprints) for lane, at in moved.items()])
     return stored
 
 
-async def _lock(session: AsyncSession, deliveries: Sequence[Message]) -> tuple[dict[Lane, LockedLane], set[str]]:
+async def _lock(session: AsyncSession, deliveries: Sequence[Message]) -> tuple[dict[Lane, Position], set[str]]:
     """Returns the lanes of the deliveries that it could lock, and the ids of the rows that it found."""
     sequences: dict[Lane, set[int]] = {}
     for message in deliveries:
@@ -128,7 +124,7 @@ async def _lock(session: AsyncSession, deliveries: Sequence[Message]) -> tuple[d
     for name, source, applied, skipped, fingerprints, has_rows in await execute(
         session, _LOCK_POSITIONS, lanes=as_json(sorted(sequences)), ids=ids
     ):
-        lanes[lane := Lane(name, source)] = LockedLane(Position(applied, skipped, fingerprints))
+        lanes[lane := Lane(name, source)] = Position(applied, skipped, fingerprints)
         if has_rows:
             seen.append({"subject": name, "source": source, "applied": applied, "sequences": sequences[lane]})
     for row_id, event_id, subject, source, sequence, is_unfinished in (

@@ -9,7 +9,7 @@ so a frozen replica holds up no other. Jobs that are `running` are what counts, 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..database import Database, as_json
 from ..runner.claims import suspicion
@@ -36,7 +36,7 @@ WHERE {NOT_STOPPED}
 # The `per_value` that a job should have: a hash of its `per` field, or nothing if its type has none.
 _LABEL = "CASE WHEN %(field)s = '' THEN '' ELSE md5(coalesce(payload ->> %(alias)s, payload ->> %(field)s, '')) END"
 
-# `jobs.add` labels a job that is due at once, if its process knows the type. The others are labelled here, once due.
+# Jobs are labelled once they are due.
 # It works from both ends, so that a job which falls due before or after a flood does not wait for the flood's labels.
 _WITH_LABEL = f"""
 SELECT id FROM worker_jobs
@@ -131,13 +131,9 @@ DELETE FROM worker_limits WHERE ctid = ANY (ARRAY (
 class Limits:
     max_running: int | None = None
     max_per_second: float | None = None
-    # The field's name, and the name that it has in a stored payload.
+    # The field's name and its alias. A payload is stored by its aliases, unless it could not be read back from them.
     per: str | None = None
     per_alias: str | None = None
-
-    def key_in(self, payload: Any) -> str | None:
-        """A payload is stored by its aliases, unless it could not be read back from them."""
-        return self.per_alias if self.per_alias in payload else self.per
 
 
 class _Standing(NamedTuple):

@@ -1,6 +1,5 @@
 """Jobs as the scheduler sees them: a job is due when its time has come, and its type's limits allow."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from uuid import UUID
@@ -14,7 +13,6 @@ from ..runner.queue import Queue
 from ..runner.verdicts import BreaksContract
 from ..runner.work import WorkType, read_payload
 from ..telemetry import metrics, tracing
-from ..telemetry.logs import log
 from . import claims, limits, schedules
 from .claims import ClaimedJob, JobClaim, Wanted
 from .limits import Limiter
@@ -22,20 +20,21 @@ from .running import Run, Running
 from .worker import Worker
 from .writer import Job
 
-# The pause between a job's attempts triples from a second up to this: outside systems stay down for hours.
-MAX_BACKOFF_SECONDS = 6 * 3600
-
 
 class JobQueue(Queue[ClaimedJob]):
-    table, kind, noun = claims.JOBS, "jobs", "job"
-    failures, durations = metrics.JOB_FAILURES, metrics.JOB_DURATION
+    table, kind, noun, success = claims.JOBS, "jobs", "job", "job done"
+    successes, failures, durations = metrics.JOBS_DONE, metrics.JOB_FAILURES, metrics.JOB_DURATION
+    # Outside systems stay down for hours.
+    back_off = 3, 6 * 3600
     advice_on_time_out = ". A long job can commit as it goes, with jobs.checkpoint"
 
     def __init__(self, worker: Worker, database: Database) -> None:
         # Copies, each with slots of its own.
         super().__init__(database, map(replace, worker.types.values()), worker.versions)
         self._types = worker.types
-        self._limiters = {name: Limiter(database, self.work[name], each) for name, each in worker.limits.items()}
+        self._limiters = {
+            name: Limiter(database, self.work[name], each.limits) for name, each in self._types.items() if each.limits
+        }
 
     async def claim(self, room: Mapping[WorkType, int], *, suspects: bool) -> list[JobClaim]:
         limited = {work.name: count for work, count in room.items() if work.has_limits}
@@ -80,16 +79,8 @@ class JobQueue(Queue[ClaimedJob]):
         session.info[Running] = Running(runs, claimed, self.types)
         return jobs if job_type.size else jobs[0]
 
-    def back_off(self, attempts: int) -> float:
-        """The jitter spreads out jobs that failed together."""
-        return min(3.0 ** min(attempts - 1, 20), MAX_BACKOFF_SECONDS) * random.uniform(0.9, 1)
-
     def span_of(self, claim: JobClaim) -> Span:
         return tracing.start_job("process", claim.type, claim.id, claim.traceparent)
-
-    def report_done(self, done: Sequence[JobClaim]) -> None:
-        metrics.JOBS_DONE.inc(len(done))
-        log.info("job done", for_each=map(self.log_fields, done))
 
 
 def _refuse_unknown_fields(job: Job, payload: object) -> None:

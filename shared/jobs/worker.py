@@ -53,10 +53,6 @@ class Worker:
             for name, each in self.types.items()
         }
 
-    @property
-    def limits(self) -> dict[str, Limits]:
-        return {name: each.limits for name, each in self.types.items() if each.limits}
-
     def on(
         self,
         contract: type[J],

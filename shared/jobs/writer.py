@@ -19,8 +19,6 @@ from ..telemetry.logs import log
 from .running import own_id_with_key
 
 MAX_KEY_LENGTH = 255
-# In a session's info: the limits of the service's types of job.
-LIMITS = "jobs.limits"
 
 # A job that adds its own key again means its successor, so it gives the key up.
 # The count makes PostgreSQL do that before the insert.
@@ -28,13 +26,12 @@ _INSERT = text("""
 WITH new AS (
     SELECT * FROM jsonb_to_recordset(CAST(:rows AS text)::jsonb) AS job (
         id uuid, type text, key text, payload jsonb, traceparent text, origin jsonb, subject text,
-        at timestamptz, after float8, successor_of uuid, per text)
+        at timestamptz, after float8, successor_of uuid)
 ), succeeded AS (
     UPDATE worker_jobs SET key = NULL WHERE id = ANY (ARRAY (SELECT successor_of FROM new)) RETURNING 1
 )
-INSERT INTO worker_jobs (id, type, key, payload, traceparent, origin, subject, per_value, run_at)
+INSERT INTO worker_jobs (id, type, key, payload, traceparent, origin, subject, run_at)
 SELECT id, type, key, payload, traceparent, origin, subject,
-    CASE WHEN per IS NULL THEN '' ELSE md5(coalesce(payload ->> per, '')) END,
     coalesce(at, worker_now() + make_interval(secs => after))
 FROM new WHERE (SELECT count(*) FROM succeeded) >= 0
 ON CONFLICT (key) WHERE key IS NOT NULL AND finished_at IS NULL DO NOTHING
@@ -87,8 +84,6 @@ def add(
     origin = origin or inherited(session, payload, about)
     row = {"id": job_id, "type": job.type, "key": key, "payload": payload, "origin": origin.to_store()}
     row |= {"subject": about or origin.subject, "successor_of": own_id_with_key(session, key)}
-    if not (at or after) and (limits := session.info.get(LIMITS, {}).get(job.type)):
-        row["per"] = limits.key_in(payload)
     span = tracing.start_job("create", job.type, job_id, traceparent)
     span.end()
     row |= {"at": at, "after": (after or timedelta()).total_seconds(), "traceparent": tracing.traceparent_of(span)}

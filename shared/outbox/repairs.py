@@ -13,7 +13,7 @@ from ..topology import Service
 _AFRESH = "failed_at = NULL, attempts = 0, last_error = NULL, lease_token = NULL, available_at = now()"
 
 # Only for rows that every subscriber has been sent once, so a replay for one takes nothing from the others.
-# A discarded row among them is one whose replay the previous release discarded: the event itself was not given up.
+# A discarded row among them is one whose replay format 1 discarded: the event itself was not given up.
 _REPLAY = f"""
 UPDATE outbox_messages
 SET {_AFRESH}, published_at = NULL, discarded_at = NULL, discarded_by = NULL,

@@ -71,7 +71,7 @@ class Call:
         self._deadline = time.monotonic() + self._work.seconds
         self._connecting_since: float | None = None
         # Set while the call commits: the statement that is its record, and that statement's details.
-        self._record: tuple[str, object] | None = None
+        self._ending: tuple[str, object] | None = None
         self._is_done = self._is_over = False
         # What it has met on the way. The code may have caught these errors, or raised others in their place.
         self.outage: BaseException | None = None
@@ -123,11 +123,11 @@ class Call:
             raise error
         if self.session.sync_session.has_rolled_back and len(self._ids) > 1:
             raise RuntimeError("it rolled back the work of a whole list")
-        self._record = record, details
+        self._ending = record, details
         try:
             await self.session.run_sync(lambda _: self.session.sync_session.commit_for_real())
         finally:
-            self._record = None
+            self._ending = None
 
     def _close(self, session: Session) -> None:
         if guard := self.guard:
@@ -242,24 +242,25 @@ class Call:
 
     def record(self, guard: Guard) -> None:
         """Runs after the session's last flush and its hooks, straight before the COMMIT."""
-        if not self._record:
+        if not self._ending:
             raise refusal()
         guard.stand_down()
         schema, settings = guard.connection.info[FirstSettings]
         state: ConnectionState = guard.state
         # Its time limits stay on a direct connection, as the next call is likely to have the same.
         limits = [(name, value, not state.is_direct) for name, value in state.settings(self._work.time_limits).items()]
-        statement, details = self._record
+        statement, details = self._ending
         values = guard.is_declared, as_json(settings + limits), statement, as_array(self._ids), self._token
         end_call = f"SELECT {schema}.end_call(%s, %s, %s, %s, %s, %s)"
         if guard.connection.exec_driver_sql(end_call, (*values, as_json(details))).scalar() != len(self._ids):
             raise HandBack("it was cancelled, repaired or taken over while it ran")
 
     def note_commit(self) -> None:
-        assert self.guard
-        assert self._record
+        if not (self.guard and self._ending):
+            return
         self.guard.state.keep(self._work.time_limits)
-        self._is_done = self._record[0] == self._table.finish
+        self.guard.note_clean()
+        self._is_done = self._ending[0] == self._table.finish
         self.session.sync_session.start_afresh()
 
     def _end_turn(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any, TypeVar
 
 from ..origin import begin_call
@@ -47,7 +48,9 @@ def outcome_of(queue: Queue[Any], claim: Claim[Any], failure: Failure) -> Outcom
     error, attempts = describe_in_full(failure.error), claim.attempts
     match failure.kind:
         case "raised" | "timed out" if attempts + 1 < claim.work.attempts:
-            return Outcome("retrying", attempts + 1, error, queue.back_off(attempts + 1))
+            # The jitter spreads out work that failed together.
+            factor, most = queue.back_off
+            return Outcome("retrying", attempts + 1, error, min(factor**attempts, most) * random.uniform(0.9, 1))
         case "raised" | "timed out" | "refused":
             # "refused" is CannotHandle, a payload that breaks its contract, or a COMMIT round the session.
             return Outcome("failed", attempts + 1, error)
@@ -72,18 +75,24 @@ class Executor:
 
     async def see_through(self, queue: Queue[Any], claimed: Claims, *, is_part: bool = False) -> None:
         first, work = claimed[0], claimed[0].work
-        must_wait = work.slots.locked() and not (is_part or first.is_suspect)
-        async with work.slots:
+        try:
+            async with asyncio.timeout(None if is_part or first.is_suspect else 2 * AHEAD_SECONDS):
+                await work.slots.acquire()
+        except TimeoutError:
+            # Its type has become slow. Another replica may have a slot, and a job may have been cancelled since.
+            work.last_call_seconds = inf
+            await self._record(queue, claimed, Failure("handed back", HandBack("it waited too long for a slot")))
+            return
+        try:
             if first.deaths_alone >= min(work.attempts, MAX_DEATHS):
                 failure: Failure | None = Failure("died", CannotHandle("the process died each time that this ran"))
             elif any(claim.type in queue.types.stopped for claim in claimed):
                 failure = Failure("handed back", HandBack("its type was paused"))
-            elif must_wait and time.monotonic() - first.claimed_at > 2 * AHEAD_SECONDS:
-                # Its type has become slow. Another replica may have a slot, and a job may have been cancelled since.
-                failure = Failure("handed back", HandBack("it waited too long for a slot"))
             elif failure := await self._call(queue, claimed):
                 # Before the slot is free, so that the next call does not start.
                 await self._stop_type_if_asked(queue, claimed, failure)
+        finally:
+            work.slots.release()
         if failure is None:
             queue.report_done(claimed)
         elif len(claimed) > 1 and not await self._is_true_of_all(queue, failure):
@@ -146,11 +155,11 @@ class Executor:
 
     async def _record(self, queue: Queue[Any], claimed: Claims, failure: Failure) -> None:
         outcomes = {claim: outcome_of(queue, claim, failure) for claim in claimed}
-        is_held = await self._wait_out_outage(partial(claims.give_back, queue.database, queue.table, outcomes))
+        was_ours = await self._wait_out_outage(partial(claims.give_back, queue.database, queue.table, outcomes))
         for claim, outcome in outcomes.items():
             fields, used = queue.log_fields(claim), outcome.attempts - claim.attempts
             what = f"{queue.noun} {outcome.state}"
-            if not is_held:
+            if not was_ours:
                 log.info(f"{queue.noun} was finished, repaired or taken over while this call ran", **fields)
             elif used:
                 queue.failures.inc(used)

@@ -26,6 +26,9 @@ SELECT FROM {table} WHERE id = ANY ('{ids}'::uuid[]) FOR KEY SHARE;
 SELECT set_config('role', current_setting('call.role'), true)
 """
 
+# In a connection's info: nothing of its last call is left on it, so the pool may keep it.
+IS_CLEAN = "call.is_clean"
+
 # Spaces and plain comments, and then the first word. Any statement of a string starts at its head or after a ";".
 _FIRST_WORD = re.compile(r"(?:\s|--[^\r\n]*+|/\*[^*/]*+\*/)*+(\w*)(.?)", re.DOTALL)
 # These take no snapshot, so SET TRANSACTION and LOCK TABLE still come first after them. Our own statements do take one.
@@ -51,14 +54,22 @@ class Guard:
         self._earlier_savepoints: set[str] = set()
         # psycopg sends BEGIN with the first statement. Under AUTOCOMMIT it never will.
         self._must_be_open = self.driver.autocommit
-        self._is_watching, self._is_rolled_back = True, False
+        self._is_watching, self._is_rolled_back, self._is_exposed = True, False, False
 
     @property
     def has_ended(self) -> bool:
         """Whether the code has ended the transaction."""
         return self._must_be_open and self.driver.pgconn.transaction_status == TransactionStatus.IDLE
 
-    def declare(self) -> None:
+    def expose(self) -> None:
+        """The code can reach the driver. It may commit with that, or keep it, so no other call gets this connection."""
+        self._is_exposed = True
+        self._declare()
+
+    def note_clean(self) -> None:
+        self.connection.info[IS_CLEAN] = not self._is_exposed
+
+    def _declare(self) -> None:
         """It costs a round trip, so it is left until the code has some way to commit."""
         if not self.is_declared:
             self.is_declared = True
@@ -77,19 +88,16 @@ class Guard:
                 self._earlier_savepoints.add(savepoint[2])
             elif savepoint[1] == "ROLLBACK TO " and savepoint[2] in self._earlier_savepoints:
                 statement += "; " + self._declaration()
-        # With parameters the server takes only one statement, and that cannot be a COMMIT.
-        elif has_parameters and "%" in statement:
-            if self._is_strict:
-                self.declare()
         elif (words := _first_words(statement)) <= _BEFORE_SNAPSHOT:
             self._is_strict |= "isolation" in statement.lower()
         else:
             self._is_strict |= "set" in words and "isolation" in statement.lower()
             if self._is_strict or not words <= _CANNOT_COMMIT:
-                self.declare()
+                self._declare()
             # The rest of a string would run on after a ROLLBACK, and commit by itself. These two statements need a
             # transaction, so they make the server undo that. Where the word is harmless, as in a comment, so are they.
-            if ";" in statement and ("rollback" in statement.lower() or "abort" in statement.lower()):
+            # With parameters the server takes only one statement.
+            if not has_parameters and ";" in statement and re.search("(?i)rollback|abort", statement):
                 statement += "\n; SAVEPOINT still_open; RELEASE still_open"
         self._must_be_open = True
         return statement
@@ -106,18 +114,16 @@ class Guard:
     def roll_back(self) -> None:
         """Leaves the connection fit for the next call. It is thrown away if its state is not known."""
         if self._is_rolled_back or self.connection.invalidated:
-            return
-        is_known, is_clean = not (self.has_ended or is_waiting(self.driver)), False
+            return None
+        is_known = not (self.has_ended or is_waiting(self.driver))
         self._is_rolled_back, self._must_be_open = True, False
-        try:
-            with suppress(DriverError):
-                # As one string, so that a pooler sends both to the same connection.
-                is_clean = is_known and bool(
-                    await_only(self.driver.execute("ROLLBACK; SELECT pg_advisory_unlock_all()"))
-                )
-        finally:
-            if not is_clean:
-                self.connection.invalidate()
+        if not is_known:
+            return self.connection.invalidate()
+        with suppress(DriverError):
+            # As one string, so that a pooler sends both to the same connection.
+            await_only(self.driver.execute("ROLLBACK; SELECT pg_advisory_unlock_all()"))
+            return self.note_clean()
+        return self.connection.invalidate()
 
 
 def _first_words(statement: str) -> set[str]:

@@ -6,13 +6,13 @@ from psycopg import Error as DriverError
 from sqlalchemy import Connection, event
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.orm import Session, SessionTransaction
-from sqlalchemy.pool import AsyncAdaptedQueuePool, PoolProxiedConnection
+from sqlalchemy.pool import AsyncAdaptedQueuePool, ConnectionPoolEntry, PoolProxiedConnection
 
 from ..database import Database
 from ..database.engine import Driver
 from ..database.errors import DISK_FULL, is_contention, sqlstate
 from .call import Call, FirstSettings, current
-from .guard import Guard
+from .guard import IS_CLEAN, Guard
 from .session import CallSession
 from .turns import Turns
 
@@ -44,6 +44,7 @@ class WorkPool(Database):
         event.listen(engine, "before_cursor_execute", _check_statement, retval=True)
         event.listen(engine, "commit", _record_before_commit)
         event.listen(engine, "rollback", _clean_before_rollback)
+        event.listen(engine, "checkin", _close_unless_clean)
         event.listen(engine, "handle_error", _note_error)
 
     async def _set_up(self, driver: Driver, info: dict[Any, Any]) -> None:
@@ -65,6 +66,12 @@ def _begin(session: CallSession, transaction: SessionTransaction, connection: Co
         session.info[Call].begin(connection)
 
 
+@event.listens_for(CallSession, "after_transaction_end")
+def _note_rollback(session: CallSession, transaction: SessionTransaction) -> None:
+    """The call commits last of all, so whatever has ended its transaction before that was a rollback."""
+    session.has_rolled_back |= transaction.parent is None
+
+
 @event.listens_for(CallSession, "after_commit")
 def _note_commit(session: Session) -> None:
     if not session.in_nested_transaction():
@@ -79,13 +86,16 @@ def _record_before_commit(connection: Connection) -> None:
 def _clean_before_rollback(connection: Connection) -> None:
     if guard := _guard_of(connection):
         guard.roll_back()
-    elif not connection.closed:
-        connection.invalidate()
+
+
+def _close_unless_clean(_: object, entry: ConnectionPoolEntry) -> None:
+    if not entry.info.pop(IS_CLEAN, False) and entry.driver_connection:
+        entry.driver_connection.pgconn.finish()
 
 
 def _check_statement(connection: Connection, _: object, statement: str, parameters: object, *__: object) -> object:
     guard = _guard_of(connection)
-    return guard.check(statement, bool(parameters)) if guard else statement, parameters
+    return guard.check(statement, bool(parameters) and "%" in statement) if guard else statement, parameters
 
 
 def _note_error(context: ExceptionContext) -> None:

@@ -12,6 +12,7 @@ from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import Database
 from ..origin import Origin
+from ..telemetry.logs import log
 from . import work_types
 from .claims import Claim, T, Table
 from .work import WorkType
@@ -20,8 +21,12 @@ from .work import WorkType
 class Queue(ABC, Generic[T]):
     table: ClassVar[Table]
     kind: ClassVar[work_types.Kind]
-    # What the log calls one piece of this work, the counter of the attempts that it uses, and the times of its calls.
+    # The pause between attempts starts at a second, and grows by this factor up to so many seconds.
+    back_off: ClassVar[tuple[int, int]]
+    # What the log calls one piece of this work, and its success.
     noun: ClassVar[str]
+    success: ClassVar[str]
+    successes: ClassVar[Counter]
     failures: ClassVar[Counter]
     durations: ClassVar[Histogram]
     advice_on_time_out: ClassVar[str] = ""
@@ -31,6 +36,7 @@ class Queue(ABC, Generic[T]):
         self.work = {name: each for each in work for name in each.contracts}
         self.types = work_types.KnownTypes(database, self.kind, versions)
         self.in_flight: set[Claim[T]] = set()
+        # When the scheduler is next to claim from it, and to call `keep_up`.
         self.next_look = self.next_upkeep = 0.0
         self.types_with_suspects: list[str] = []
         # The scheduler waits for this, and gives all its queues the same one.
@@ -38,6 +44,7 @@ class Queue(ABC, Generic[T]):
 
     def look_within(self, seconds: float = 0) -> None:
         """There may be something to claim by then."""
+        # When the scheduler is next to claim from it, and to call `keep_up`.
         self.next_look = min(self.next_look, time.monotonic() + seconds)
         self.changed.set()
 
@@ -47,10 +54,10 @@ class Queue(ABC, Generic[T]):
 
     @abstractmethod
     async def keep_up(self) -> None:
-        """Makes due what a dead process has left, and does whatever else is needed now and then."""
+        """Each second: makes due what a dead process has left, and does whatever else needs no hurry."""
 
     async def follow_up(self) -> None:
-        """Makes due what has been waiting for the calls that have ended."""
+        """Before each claim: makes due what has been waiting for the calls that have ended."""
 
     def release(self, claimed: Sequence[Claim[T]]) -> None:
         self.in_flight.difference_update(claimed)
@@ -64,15 +71,12 @@ class Queue(ABC, Generic[T]):
         """The function's second argument. It is part of the call, as a contract's validators are the service's code."""
 
     @abstractmethod
-    def back_off(self, attempts: int) -> float:
-        """The seconds to wait after so many attempts."""
-
-    @abstractmethod
     def span_of(self, claim: Claim[T]) -> Span: ...
 
     def log_fields(self, claim: Claim[T]) -> dict[str, object]:
         fields = {"type": claim.type, "subject": claim.subject, "traceparent": claim.traceparent}
         return {f"{self.noun}_id": claim.own_id, **fields, **claim.origin.fields()}
 
-    @abstractmethod
-    def report_done(self, done: Sequence[Claim[T]]) -> None: ...
+    def report_done(self, done: Sequence[Claim[T]]) -> None:
+        self.successes.inc(len(done))
+        log.info(self.success, for_each=map(self.log_fields, done))

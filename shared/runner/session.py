@@ -26,9 +26,8 @@ class CallSession(ServiceSession):
 
     def connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
         connection = self.unguarded_connection(bind_arguments, execution_options)
-        # Code that holds the connection can reach the driver, and commit with that.
         if self.guard:
-            self.guard.declare()
+            self.guard.expose()
         return connection
 
     def unguarded_connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
@@ -56,16 +55,18 @@ class CallSession(ServiceSession):
         self._savepoint, self._is_in_block = super().begin(nested=True), False
 
     def rollback(self) -> None:
+        self.undo_block()
         self.has_rolled_back = True
-        self.return_to_last_commit()
 
-    def return_to_last_commit(self) -> None:
-        self._is_in_block = False
+    def undo_block(self) -> None:
+        """Returns to the last local commit. A block begins with one, so it undoes nothing but its own work."""
+        self._is_in_block, had_rolled_back = False, self.has_rolled_back
         if self._savepoint:
             self._savepoint.rollback()
             self._savepoint = super().begin(nested=True)
         else:
             super().rollback()
+        self.has_rolled_back = had_rolled_back
 
     def close(self) -> None:
         """`async with session:` must not silently undo what the code has done."""
@@ -119,7 +120,7 @@ class AsyncCallSession(PlainAsyncSession):
 
 
 class _CallConnection(AsyncConnection):
-    """Declares the guard on each way to the driver."""
+    """Tells the guard of each way to the driver."""
 
     def __init__(self, guard: Guard | None, engine: Any, connection: Connection) -> None:
         super().__init__(engine, connection)
@@ -127,7 +128,7 @@ class _CallConnection(AsyncConnection):
 
     async def run_sync(self, fn: Any, *arg: Any, **kw: Any) -> Any:
         if guard := self._guard:
-            await super().run_sync(lambda _: guard.declare())
+            await super().run_sync(lambda _: guard.expose())
         return await super().run_sync(fn, *arg, **kw)
 
     async def get_raw_connection(self) -> Any:
@@ -140,7 +141,7 @@ class _Block:
     is_active = True
 
     def __init__(self, session: CallSession) -> None:
-        self.commit, self.rollback = session.commit, session.return_to_last_commit
+        self.commit, self.rollback = session.commit, session.undo_block
 
     def __enter__(self) -> Self:
         return self

@@ -48,6 +48,7 @@ class WorkType:
     def room(self) -> int:
         """How many rows may be claimed now."""
         ahead = 0 if self.has_limits or self.size else min(AHEAD_SECONDS / self.last_call_seconds, MAX_AHEAD)
+        # Each slot has one call under way, and the rest of its share waiting.
         waiting = self.concurrency * max(int(ahead) - 1, 0)
         # A claim costs about as much as a quick call. So the next one waits until half of the last have started.
         free = self.concurrency + waiting - self.calls

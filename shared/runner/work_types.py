@@ -1,6 +1,9 @@
 """What the replicas of a service tell each other about each type of event and job.
 
 Every replica reports the types that it handles. So each knows what is paused, and what another release handles.
+
+In the table `work_types`, `version` is a hash of the payload's schema, or a schedule's line, as the last replica to
+report has it. Two releases overwrite each other's all the time, so `changed_at` stays recent while both live.
 """
 
 import asyncio
@@ -10,9 +13,7 @@ from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, PydanticInvalidForJsonSchema
-from sqlalchemy import Text
 
-from ..columns import BYTEWISE_TEXT, MachineryTable, column, moment
 from ..database import Database, as_json
 from ..refusals import NotFound
 from .waiting import wait_for
@@ -55,6 +56,7 @@ FROM work_types, (
 WHERE kind = %(kind)s AND type <> '' ORDER BY type
 """
 
+_UNKNOWN = "No replica of this service has handled such a type. Give it in full, with its version."
 _PAUSE = """
 UPDATE work_types SET paused_at = coalesce(paused_at, now()), paused_by = coalesce(paused_by, %(by)s)
 WHERE kind = %(kind)s AND type = %(type)s AND type <> '' RETURNING 1
@@ -70,25 +72,6 @@ _HOLD = """
 UPDATE work_types SET held_until = greatest(held_until, worker_now() + make_interval(secs => %(seconds)s))
 WHERE kind = %(kind)s AND type = %(type)s
 """
-
-
-class StoredWorkType(MachineryTable, table=True):
-    """A type of event or job that some replica handles, or once did."""
-
-    __tablename__ = "work_types"
-
-    # "inbox" or "jobs".
-    kind: str = column(Text, primary_key=True)
-    type: str = column(BYTEWISE_TEXT, primary_key=True)
-    # A hash of the payload's schema, or a schedule's line, as the last replica to report has it.
-    version: str = column(Text)
-    seen_at: datetime = moment(default_sql="now()")
-    # Two releases with different versions overwrite each other's all the time, so this stays recent while both live.
-    changed_at: datetime | None = moment(nullable=True)
-    paused_at: datetime | None = moment(nullable=True)
-    paused_by: str | None = column(Text, nullable=True)
-    # From `RetryLater(hold_type=True)`.
-    held_until: datetime | None = moment(nullable=True)
 
 
 class Listed(NamedTuple):
@@ -145,19 +128,15 @@ async def listed(database: Database, kind: Kind) -> list[Listed]:
 async def pause(database: Database, kind: Kind, type: str, by: str) -> None:
     """Nothing of the type starts until it is resumed. Calls that are under way go on to their end or checkpoint."""
     if not await database.query(_PAUSE, kind=kind, type=type, by=by):
-        raise _unknown_type()
+        raise NotFound(_UNKNOWN)
 
 
 async def resume(database: Database, kind: Kind, type: str) -> None:
     """Ends a hold as well."""
     if not await database.query(_RESUME, kind=kind, type=type):
-        raise _unknown_type()
+        raise NotFound(_UNKNOWN)
 
 
 async def hold(database: Database, kind: Kind, type: str, seconds: float) -> None:
     """A pause that ends by itself."""
     await database.query(_HOLD, kind=kind, type=type, seconds=seconds)
-
-
-def _unknown_type() -> NotFound:
-    return NotFound("No replica of this service has handled such a type. Give it in full, with its version.")

@@ -12,7 +12,6 @@ from ..inbox.consumer import Consumer
 from ..inbox.queue import InboxQueue
 from ..jobs import Worker
 from ..jobs.queue import JobQueue
-from ..jobs.writer import LIMITS
 from ..migrations import schema
 from ..outbox.cdc import ChangeStream
 from ..outbox.relay import Relay
@@ -69,7 +68,7 @@ class Runtime:
         self.probes = Database(self._url, PROBE_CONNECTIONS)
         # What `resource(session, kind)` looks through.
         self.resources: list[object] = [self.background]
-        self._session_info = {RESOURCES: self.resources, LIMITS: worker.limits if worker else {}}
+        self._session_info = {RESOURCES: self.resources}
         for database in (self.database, self.background, self.probes):
             database.session_info = self._session_info
         self._forget_parts()

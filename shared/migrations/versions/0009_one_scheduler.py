@@ -1,4 +1,7 @@
-"""Indexes by which the scheduler finds the due messages of one type, and the suspects among many rows."""
+"""Indexes by which the scheduler finds the due messages of one type, and the suspects among many rows.
+
+The index inbox_due stays, as replicas of format 3 claim by it.
+"""
 
 from alembic import op
 
@@ -13,7 +16,6 @@ def upgrade() -> None:
             CREATE INDEX CONCURRENTLY IF NOT EXISTS inbox_due_by_type ON inbox_messages (type, next_attempt_at)
             WHERE next_attempt_at IS NOT NULL
         """)
-        op.execute("DROP INDEX CONCURRENTLY IF EXISTS inbox_due")
         op.execute(
             "CREATE INDEX CONCURRENTLY IF NOT EXISTS inbox_suspects ON inbox_messages (type) WHERE open_runs >= 2"
         )

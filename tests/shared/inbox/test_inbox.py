@@ -11,7 +11,8 @@ import pytest
 
 from shared.inbox import CannotHandle, Inbox, claims, repairs
 from shared.inbox.joining import Subscription
-from shared.inbox.messages import FINGERPRINTED_EVENTS, Message
+from shared.inbox.messages import Message
+from shared.inbox.ordering import FINGERPRINTED_EVENTS
 from shared.inbox.queue import MAX_BYTES_IN_FLIGHT
 from shared.runner.choice import Choice
 from shared.runtime.retention import purge_batch
@@ -288,7 +289,12 @@ def test_next_event_of_an_aggregate_costs_the_same_however_many_wait_behind_it(h
                 raise CannotHandle("enough")
 
         service = harness("receiver", inbox)
-        messages = [Message.parse(each) for each in story(*range(length))]
+        # Its statistics are those of a quiet time, with nothing unfinished, and another type has a backlog too.
+        service.deliver(*(note(f"old {n}", type="note.torn.v1") for n in range(500)))
+        service.sql("ALTER TABLE inbox_messages SET (autovacuum_enabled = off); ANALYZE inbox_messages")
+        service.sql("INSERT INTO work_types VALUES ('inbox', %s, '')", BatchedNote.type)
+        others = [note(f"other {n}", kind=BatchedNote) for n in range(length)]
+        messages = [Message.parse(each) for each in (*others, *story(*range(length)))]
         service.call(lambda _: service._handlers.store(messages))
         before = rows_read(service)
         for _ in range(10):

@@ -8,7 +8,7 @@ import pytest
 
 from shared import jobs
 from shared.database import execute
-from shared.jobs import Worker
+from shared.jobs import Worker, claims
 from shared.runner import work_types
 from tests.shared.jobs.test_jobs import HOUR, MINUTE, add
 from tests.shared.lab.receiver import acts
@@ -54,6 +54,19 @@ def test_progress_gives_a_job_fresh_attempts(harness, gets_further, state):
     service = running(harness, fail_after_each_step, attempts=2)
     service.advance(HOUR)
     assert service.job_states() == [state]
+
+
+def test_checkpoint_renews_the_lease(harness):
+    async def outlast_the_lease(session, _):
+        assert jobs.current(session).progress is None
+        service.sql("UPDATE worker_jobs SET leased_until = now()")
+        await jobs.checkpoint(session, 1)
+        await claims.take_back_abandoned(service.database, [])
+
+    service = running(harness, outlast_the_lease)
+    service.advance()
+    assert service.job_states() == ["done"]
+    assert service.sql("SELECT leased_until > finished_at FROM worker_jobs") == [(True,)]
 
 
 def test_isolation_level_outlasts_checkpoints(harness):

@@ -326,9 +326,9 @@ def test_job_that_asks_to_run_again_at_once_waits_a_second(harness, seconds):
     assert [later - earlier >= timedelta(seconds=1) for (earlier,), (later,) in pairwise(times)] == [True, True]
 
 
-def test_job_that_is_cancelled_while_claimed_ahead_behind_a_slow_one_never_starts(harness, monkeypatch):
+def test_job_that_was_claimed_ahead_is_handed_back_while_a_slow_one_runs(harness, monkeypatch):
     monkeypatch.setattr("shared.runner.work.AHEAD_SECONDS", 60)
-    monkeypatch.setattr("shared.runner.executor.AHEAD_SECONDS", 0)
+    monkeypatch.setattr("shared.runner.executor.AHEAD_SECONDS", 0.05)
     worker, started = Worker(), []
 
     @worker.on(Chore, concurrency=1)
@@ -336,6 +336,8 @@ def test_job_that_is_cancelled_while_claimed_ahead_behind_a_slow_one_never_start
         started.append(chore.name)
         if chore.name == "slow":
             assert service.job_states()[-1] == "running"
+            while service.job_states()[-1] == "running":  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
             assert await jobs.cancel(session, "k")
 
     service = harness("receiver", worker=worker)

@@ -185,14 +185,13 @@ def test_operators_retry_ends_the_hold(harness, options, in_bulk):
     assert service.job_states() == ["done"]
 
 
-def test_only_tenants_with_due_jobs_are_looked_at_and_adding_labels_them_as_the_worker_would(harness):
+def test_only_tenants_with_due_jobs_are_looked_at(harness):
     def fail(*_):
         raise KeyError
 
     service, _ = mailer(harness, fail, per="tenant")
     add(service, *mails("a"))
     add(service, *mails("later"), after=HOUR)
-    assert service.sql("SELECT per_value = md5('a') FROM worker_jobs WHERE per_value <> ''") == [(True,)]
     service.advance()
     assert service.sql("SELECT DISTINCT per_value FROM worker_jobs") == [("",)]
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+import psycopg
 import pytest
 import sqlalchemy
 from sqlalchemy import text
@@ -141,6 +142,31 @@ def test_call_that_fails_gives_its_connection_back_with_nothing_left_on_it(run, 
 
     assert states(run(leave_things_and_fail, *"abc")) == ["failed"] * 3
     assert [row[1:] for row in seen] == [("", 0)]
+
+
+@pytest.mark.parametrize("first_fails", [False, True])
+def test_driver_that_a_call_has_kept_never_reaches_the_next_calls_transaction(run, first_fails):
+    kept = []
+
+    async def use_the_first_driver(session, work):
+        kept.append(await acts.driver_of(session))
+        with suppress(psycopg.OperationalError):
+            await kept[0].execute("INSERT INTO effects (name) VALUES (%s)", [work.name])
+        assert not (first_fails and work.name == "a")
+
+    assert run(use_the_first_driver, "a", "b").sql("SELECT name FROM effects") == ([] if first_fails else [("a",)])
+
+
+def test_setting_on_a_second_connection_reaches_no_later_call(run):
+    seen = []
+
+    async def set_it_elsewhere(session, _):
+        async with session.bind.begin() as second:
+            seen.append(await second.scalar(text("SELECT current_setting('app.tenant', true)")))
+            await second.execute(text("SET app.tenant = 'a'"))
+
+    run(set_it_elsewhere, "a", "b")
+    assert seen == [None, None]
 
 
 def test_types_that_share_a_connection_each_have_their_own_time_limits(harness):

@@ -14,8 +14,9 @@ from sqlalchemy.orm import Session
 from sqlmodel import SQLModel
 
 from shared import jobs, outbox
-from shared.columns import MachineryTable
+from shared.database import wakeups
 from shared.inbox import Inbox, envelope
+from shared.migrations import TABLES
 from shared.origin import origin
 from shared.resources import resource
 from shared.runner import scheduler
@@ -241,5 +242,4 @@ def test_bad_keyword_is_named_and_no_secret_is_quoted():
 
 
 def test_its_tables_stay_out_of_the_applications_metadata():
-    assert "outbox_messages" in MachineryTable.metadata.tables
-    assert not MachineryTable.metadata.tables.keys() & SQLModel.metadata.tables.keys()
+    assert not SQLModel.metadata.tables.keys() & TABLES

@@ -171,6 +171,17 @@ async def commit_as_sql_with_an_unused_parameter(session, name):
 
 
 @ends("failed", error="through its session")
+async def commit_as_sql_with_a_parameter_in_a_comment(session, name):
+    await session.exec(text("COMMIT -- batch :n"), params={"n": 1})
+
+
+@ends("processed", "+after")
+async def roll_back_its_transaction_object(session, name):
+    await session.get_transaction().rollback()
+    await write(session, f"{name}+after")
+
+
+@ends("failed", error="through its session")
 async def commit_the_driver_in_sync_code(session, name):
     await session.run_sync(lambda sync: sync.connection().connection.commit())
 
