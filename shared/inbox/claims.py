@@ -75,7 +75,8 @@ WITH due AS MATERIALIZED (
             SELECT id, next_attempt_at, octet_length(body) AS bytes, {_MAY_RUN} AS may_run
             FROM inbox_messages AS message
             -- Written so, only the index by type has the order, and another type's backlog is never read.
-            WHERE type = ANY (ARRAY[wanted_type]) AND next_attempt_at <= now() AND {{suspicion}}
+            WHERE type = ANY (ARRAY[wanted_type]) AND next_attempt_at <= now()
+              AND ({{suspicion}} OR type = ANY (%(unhandled)s::text[]))
               -- A lease that this process holds never counts as run out.
               AND (lease_token IS NULL OR lease_token <> ALL (%(own_tokens)s::uuid[]))
             ORDER BY type, next_attempt_at LIMIT wanted.room FOR UPDATE SKIP LOCKED) AS of_type

@@ -1,7 +1,7 @@
 """The inbox as the scheduler sees it: a message is due when all before it in its lane are finished."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from ..runner.claims import Claim, suspicion
 from ..runner.queue import Queue
 from ..runner.verdicts import CannotHandle
 from ..runner.work import WorkType, read_payload
-from ..runner.work_types import version_of
 from ..settings import RuntimeSettings
 from ..telemetry import metrics, tracing
 from ..telemetry.logs import log
@@ -53,15 +52,13 @@ class InboxQueue(Queue[Claimed]):
             WorkType(contracts, handler, own_seconds or seconds, own_attempts or attempts, concurrency, size)
             for contracts, handler, own_seconds, own_attempts, concurrency, size in inbox.registrations
         ]
-        super().__init__(
-            database, work, {name: version_of(each.contracts[name]) for each in work for name in each.contracts}
-        )
+        super().__init__(database, work)
         self._by_unversioned_type = {_unversioned(name): each for name, each in self.work.items()}
         self.subscription = Subscription(service)
         self._service, self._inbox = service, inbox
         self._moved: set[Lane] = set()
         self._swept_to: Lane | None = None
-        # Types of which a message has been seen to fall due. Some may have no handler here.
+        # Types of which a message has lately been seen to be due. Some may have no handler here.
         self._seen: set[str] = set()
 
     async def store(self, deliveries: Sequence[Message]) -> list[Message]:
@@ -83,44 +80,23 @@ class InboxQueue(Queue[Claimed]):
         return stored.held
 
     async def claim(self, room: Mapping[WorkType, int], *, suspects: bool) -> list[Claim[Claimed]]:
-        held = Counter[WorkType]()
-        for claim in self.in_flight:
-            held[claim.work] += claim.content.size
-        wanted = [
-            {
-                "types": work.contracts.keys() - self.types.stopped,
-                "room": count,
-                "bytes": MAX_BYTES_IN_FLIGHT - held[work],
-            }
-            for work, count in room.items()
-        ]
-        claimed = await self._lease(wanted, suspicion(suspects)) if wanted else []
-        return claimed if suspects else claimed + await self._claim_unhandled()
-
-    async def _claim_unhandled(self) -> list[Claim[Claimed]]:
-        """Ignores what no replica handles. Another version of a type of ours goes to its handler, which refuses it."""
-        unhandled, self._seen = self._seen - self.types.live, set()
-        if unhandled:
+        if not suspects and self._seen - self.types.live:
             # A newer release may have started a moment ago. What it handles must not be ignored here.
             await self.types.read()
-        if not (types := list(unhandled - self.types.live)):
+        unhandled = set() if suspects else self._seen - self.types.live
+        if not (wanted := self._wanted(room, unhandled)):
             return []
-        return await self._lease([{"types": types, "room": store.BATCH_SIZE, "bytes": MAX_BATCH_BYTES}], "true")
-
-    async def _lease(self, wanted: Sequence[dict[str, object]], condition: str) -> list[Claim[Claimed]]:
         token, own_tokens = str(new_id()), as_array({claim.token for claim in self.in_flight})
-        claimed, ignored, statement = [], {}, claims.CLAIM.format(suspicion=condition)
-        rows = await self.database.query(statement, wanted=as_json(wanted), token=token, own_tokens=own_tokens)
-        # A row with no body was put back.
-        for row_id, name, source, event_type, *counts, body in rows:
+        claimed, ignored, statement = [], {}, claims.CLAIM.format(suspicion=suspicion(suspects))
+        for row_id, name, source, event_type, *counts, body in await self.database.query(
+            statement, wanted=as_json(wanted), unhandled=list(unhandled), token=token, own_tokens=own_tokens
+        ):
             lane, about = Lane(name, source), _read(body, row_id, source, event_type)
-            if not (work := self.work.get(event_type)):
-                self._seen.add(event_type)
-                work = self._by_unversioned_type.get(_unversioned(event_type))
-            if body is not None and work:
+            if body is not None and (work := self._work_for(event_type)):
                 facts = event_type, about.id, about.subject, about.traceparent, about.origin
                 claimed.append(Claim(row_id, token, work, Claimed(lane, about, len(body)), *facts, *counts))
                 continue
+            # It has no handler or, with no body, was put back. Either way its lane has another message next.
             if body is not None:
                 ignored[row_id] = about
             self._moved.add(lane)
@@ -129,6 +105,22 @@ class InboxQueue(Queue[Claimed]):
             await self.database.query(claims.IGNORE, ids=as_array(ignored), token=token)
             log.info("event ignored", for_each=map(_fields, ignored.values()))
         return claimed
+
+    def _work_for(self, event_type: str) -> WorkType | None:
+        """Another version of a type goes to that type's handler, which refuses it. None is for a type to ignore."""
+        return self.work.get(event_type) or self._by_unversioned_type.get(_unversioned(event_type))
+
+    def _wanted(self, room: Mapping[WorkType, int], unhandled: set[str]) -> list[dict[str, object]]:
+        types, held = defaultdict[WorkType | None, list[str]](list), Counter[WorkType | None]()
+        for name in self.types.own - self.types.stopped | unhandled:
+            types[self._work_for(name)].append(name)
+        for claim in self.in_flight:
+            held[claim.work] += claim.content.size
+        return [
+            {"types": types[work], "room": count, "bytes": MAX_BYTES_IN_FLIGHT - held[work]}
+            for work, count in (*room.items(), (None, store.BATCH_SIZE))
+            if types[work]
+        ]
 
     def release(self, claimed: Sequence[Claim[Claimed]]) -> None:
         super().release(claimed)
@@ -142,7 +134,7 @@ class InboxQueue(Queue[Claimed]):
         waiting, self._swept_to = await claims.sweep_step(self.database, self._swept_to)
         self._moved.update(waiting)
         await self.database.query(claims.UNPARK, types=list(self.types.own - self.types.stopped))
-        self._seen |= {row.type for row in await self.database.query(claims.DUE_TYPES)}
+        self._seen = {row.type for row in await self.database.query(claims.DUE_TYPES)}
 
     def prepare(self, session: AsyncSession, claimed: Sequence[Claim[Claimed]], origins: Sequence[Origin]) -> object:
         work, batch = claimed[0].work, []

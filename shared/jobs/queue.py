@@ -30,7 +30,7 @@ class JobQueue(Queue[ClaimedJob]):
 
     def __init__(self, worker: Worker, database: Database) -> None:
         # Copies, each with slots of its own.
-        super().__init__(database, map(replace, worker.types.values()), worker.versions)
+        super().__init__(database, map(replace, worker.types.values()))
         self._types = worker.types
         self._limiters = {
             name: Limiter(database, self.work[name], each.limits) for name, each in self._types.items() if each.limits

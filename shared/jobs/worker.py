@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..runner.work import WorkType, check_options
-from ..runner.work_types import version_of
 from ..settings import SettingsError
 from .limits import Limits
 from .schedules import Schedule
@@ -35,6 +34,9 @@ class JobType(WorkType):
         self.has_limits = self.limits is not None
         super().__post_init__()
 
+    def version_of(self, name: str) -> str:
+        return str(self.schedule) if self.schedule else super().version_of(name)
+
 
 class Worker:
     """A service's jobs. One may run more than once, and its database effects commit once, with its completion.
@@ -45,13 +47,6 @@ class Worker:
 
     def __init__(self) -> None:
         self.types: dict[str, JobType] = {}
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {
-            name: version_of(each.contract) if each.contract else str(each.schedule)
-            for name, each in self.types.items()
-        }
 
     def on(
         self,

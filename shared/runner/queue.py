@@ -31,10 +31,10 @@ class Queue(ABC, Generic[T]):
     durations: ClassVar[Histogram]
     advice_on_time_out: ClassVar[str] = ""
 
-    def __init__(self, database: Database, work: Iterable[WorkType], versions: Mapping[str, str]) -> None:
+    def __init__(self, database: Database, work: Iterable[WorkType]) -> None:
         self.database = database
         self.work = {name: each for each in work for name in each.contracts}
-        self.types = work_types.KnownTypes(database, self.kind, versions)
+        self.types = work_types.KnownTypes(database, self.kind, self.work.values())
         self.in_flight: set[Claim[T]] = set()
         # When the scheduler is next to claim from it, and to call `keep_up`.
         self.next_look = self.next_upkeep = 0.0

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from hashlib import blake2b
 from math import inf
 from typing import Any
 
+from pydantic import PydanticInvalidForJsonSchema
 from sqlmodel.ext.asyncio.session import AsyncSession
 
+from ..database import as_json
 from ..database.limits import TimeLimits
 from ..events import payloads
 from ..events.payloads import M
@@ -43,6 +46,13 @@ class WorkType:
         # A lock must be given up before the call's time is, or it would use an attempt. The server's limit on a
         # statement comes after ours, which says where the code was.
         self.time_limits = TimeLimits(min(TimeLimits.lock_wait, self.seconds / 4), self.seconds + 1)
+
+    def version_of(self, name: str) -> str:
+        """It changes when the type's class allows other payloads, as far as its schema shows."""
+        try:
+            return blake2b(as_json(self.contracts[name].model_json_schema()).encode(), digest_size=8).hexdigest()
+        except PydanticInvalidForJsonSchema:
+            return ""
 
     @property
     def room(self) -> int:

@@ -7,16 +7,14 @@ report has it. Two releases overwrite each other's all the time, so `changed_at`
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable
 from datetime import datetime
-from hashlib import blake2b
 from typing import Literal, NamedTuple
-
-from pydantic import BaseModel, PydanticInvalidForJsonSchema
 
 from ..database import Database, as_json
 from ..refusals import NotFound
 from .waiting import wait_for
+from .work import WorkType
 
 Kind = Literal["inbox", "jobs"]
 
@@ -88,7 +86,8 @@ class Listed(NamedTuple):
 class KnownTypes:
     """One process's view of the table, as of its last reading."""
 
-    def __init__(self, database: Database, kind: Kind, versions: Mapping[str, str]) -> None:
+    def __init__(self, database: Database, kind: Kind, work: Iterable[WorkType]) -> None:
+        versions = {name: each.version_of(name) for each in work for name in each.contracts}
         self.own = frozenset(versions)
         self.live = self.own
         # Paused or held.
@@ -111,14 +110,6 @@ class KnownTypes:
         self.live = self.own | {row.type for row in rows if row.is_live}
         self.stopped = self.live & {row.type for row in rows if row.paused_at or row.held_until}
         self.in_two_versions = frozenset(row.type for row in rows if row.has_two_versions)
-
-
-def version_of(contract: type[BaseModel]) -> str:
-    """It changes when the class allows other payloads, as far as its schema shows."""
-    try:
-        return blake2b(as_json(contract.model_json_schema()).encode(), digest_size=8).hexdigest()
-    except PydanticInvalidForJsonSchema:
-        return ""
 
 
 async def listed(database: Database, kind: Kind) -> list[Listed]:

@@ -135,7 +135,7 @@ class Runtime:
             queues.append(self.jobs)
         elif self._worker:
             # It may add jobs that older workers cannot read, so they must know of its release.
-            self._types.append(types := KnownTypes(self.background, "jobs", self._worker.versions))
+            self._types.append(types := KnownTypes(self.background, "jobs", self._worker.types.values()))
             self._loops["job types"] = types.keep_reporting
         return queues
 

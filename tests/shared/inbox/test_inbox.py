@@ -69,6 +69,14 @@ def test_type_with_no_handler_is_ignored_and_advances_the_position(receiver):
     assert receiver.inbox_states() == ["processed", "ignored", "processed"]
 
 
+def test_suspects_whose_handler_has_gone_are_ignored_or_failed_like_any_other(receiver):
+    messages = [Message.parse(note(kind, type=kind)) for kind in ("note.torn.v1", "note.written.v2")]
+    receiver.call(lambda _: receiver._handlers.store(messages))
+    receiver.sql("UPDATE inbox_messages SET open_runs = 3")
+    receiver.deliver()
+    assert receiver.inbox_states() == ["ignored", "failed"]
+
+
 def test_unknown_version_fails_but_unknown_fields_do_not(receiver):
     receiver.deliver(note("a", data={"name": "a", "gift": True}, colour="red"), note("b", type="note.written.v2"))
     assert receiver.inbox_states() == ["processed", "failed"]
