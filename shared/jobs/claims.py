@@ -25,7 +25,7 @@ JOBS = Table(
 )
 # A checkpoint commits as a whole job does, with one of these in place of the record that it is done.
 # It renews the lease too, which nothing else can do during a transaction above READ COMMITTED.
-CHECKPOINT = f"""UPDATE worker_jobs SET progress = $3::jsonb, leased_until = clock_timestamp() + '{LEASE_SECONDS} s' {{}}
+CHECKPOINT = f"""UPDATE worker_jobs SET progress = $3::jsonb, leased_until = clock_timestamp() + '{LEASE_SECONDS}s'{{}}
 WHERE id = ANY ($1) AND lease_token = $2"""
 # A job that has got further is healthy, however many failures and deaths it has seen.
 AFRESH = ", attempts = 0, setbacks = 0, open_runs = 1, last_error = NULL, retrying_since = NULL"

@@ -57,6 +57,7 @@ LIMITS = "SELECT current_setting('statement_timeout'), current_setting('client_c
 def test_limits_hold_in_every_statement(receiver):
     assert receiver.call(lambda session: execute(session, LIMITS)) == [("5s", "1s")]
     assert receiver.call(lambda _: receiver.database.query(LIMITS)) == [("5s", "1s")]
+    assert receiver.call(lambda _: receiver.database.query("SHOW jit")) == [("off",)]
 
 
 def test_settings_that_only_linux_has_are_not_sent_to_other_servers():

@@ -31,7 +31,7 @@ def run(request, harness):
     def run(code, *names, before="SELECT"):
         inbox, worker = Inbox(), Worker()
         inbox.on(Note)(worker.on(Chore, attempts=1, concurrency=1)(code))
-        service = run.service = harness("receiver", inbox, worker, handler_attempts=1)
+        service = run.service = harness("receiver", inbox, worker, handler_attempts=1, handler_seconds=60)
         service.sql(before)
         if request.param == "job":
             add(service, *names)

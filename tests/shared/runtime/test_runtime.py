@@ -14,7 +14,6 @@ from sqlalchemy.orm import Session
 from sqlmodel import SQLModel
 
 from shared import jobs, outbox
-from shared.database import wakeups
 from shared.inbox import Inbox, envelope
 from shared.migrations import TABLES
 from shared.origin import origin
