@@ -39,6 +39,7 @@ class _App(FastAPI):
         super().__init__(
             title=f"{PROJECT}: {service.name}",
             version=version(PROJECT),
+            openapi_url=None,
             docs_url=None,
             redoc_url=None,
             telemetry={
@@ -97,7 +98,7 @@ def create_app(
     app.state.wiring = wiring
     for router in (*routers, probes.router, ops_routes.router, docs.router):
         app.include_router(router)
-    docs.add_asyncapi(app, service)
+    docs.add_descriptions(app, service)
     return app
 
 
@@ -111,6 +112,6 @@ def create_relay_app(service: Service, settings: RelaySettings, tokens: TokenSet
             async with runtime.running():
                 yield {"runtime": runtime, "authenticator": Authenticator(tokens)}
 
-    app = _App(service, lambda: settings, lifespan=lifespan, openapi_url=None)
+    app = _App(service, lambda: settings, lifespan=lifespan)
     app.include_router(probes.router)
     return app

@@ -1,6 +1,6 @@
-"""/asyncapi.json, and /docs: Swagger UI from an installed package, so that it needs no internet."""
+"""The API's descriptions, and /docs: Swagger UI from an installed package, so that it needs no internet."""
 
-from functools import cache
+from functools import lru_cache
 from importlib.resources import files
 from typing import Literal
 
@@ -33,10 +33,24 @@ async def swagger_asset(name: Literal["swagger-ui-bundle.js", "swagger-ui.css", 
     return FileResponse(str(files("fastapi_swagger.resources") / name))
 
 
-def add_asyncapi(app: FastAPI, service: Service) -> None:
-    """The document is made once. Anyone may ask for it, and a crowd that does must not keep the process busy."""
-    document = cache(lambda: to_json(asyncapi.document(service, app.version)))
+def add_descriptions(app: FastAPI, service: Service) -> None:
+    """Each is written out once. Anyone may ask for them, and a crowd that does must not keep the process busy."""
 
-    @app.get("/asyncapi.json", include_in_schema=False)
-    async def describe_events() -> Response:
-        return Response(document(), media_type="application/json")
+    @lru_cache
+    def of_routes(prefix: str) -> bytes:
+        document = app.openapi()
+        others = [server for server in document.get("servers", []) if server["url"] != prefix]
+        return to_json(document | {"servers": [{"url": prefix}, *others]} if prefix else document)
+
+    @lru_cache
+    def of_events() -> bytes:
+        return to_json(asyncapi.document(service, app.version))
+
+    async def describe_routes(request: Request) -> Response:
+        return Response(of_routes(request.scope.get("root_path", "").rstrip("/")), media_type="application/json")
+
+    async def describe_events(_: Request) -> Response:
+        return Response(of_events(), media_type="application/json")
+
+    app.add_route("/openapi.json", describe_routes, include_in_schema=False)
+    app.add_route("/asyncapi.json", describe_events, include_in_schema=False)
