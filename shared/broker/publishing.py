@@ -47,12 +47,15 @@ async def publish(broker: BrokerConnection, exchange: str, messages: Sequence[Ou
     unconfirmed = {message.message_id: "" for message in messages}
 
     async def send(outgoing: Outgoing) -> None:
-        message = event_message(outgoing.body, outgoing.message_id)
+        # Not through a `Message`, which would take a tenth of the relay's time to hold these three.
+        properties = Basic.Properties(
+            CONTENT_TYPE, delivery_mode=DeliveryMode.PERSISTENT, message_id=outgoing.message_id
+        )
         route = ("", outgoing.queues[0]) if outgoing.queues else (exchange, outgoing.routing_key)
         if outgoing.queues[1:]:
-            message.headers["BCC"] = list(outgoing.queues[1:])
+            properties.headers = {"BCC": list(outgoing.queues[1:])}
         try:
-            await broker.channel.publish_pipelined(message, *route, mandatory=True)
+            await broker.channel.publish_pipelined(outgoing.body, properties, *route)
             del unconfirmed[outgoing.message_id]
         except PublishError:
             unconfirmed[outgoing.message_id] = NO_QUEUE

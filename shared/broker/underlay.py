@@ -144,16 +144,11 @@ async def connect(client: aio_pika.Connection, socket: Socket) -> str:
 
 
 class Channel(aio_pika.Channel):
-    async def publish_pipelined(self, message: aio_pika.Message, exchange: str, key: str, *, mandatory: bool) -> None:
+    async def publish_pipelined(self, body: bytes, properties: Basic.Properties, exchange: str, key: str) -> None:
         """As `Exchange.publish`, which makes each message wait until the one before it is written to the socket."""
         underlay = cast(aiormq.Channel, await self.get_underlay_channel())
         await underlay.basic_publish(
-            message.body,
-            exchange=exchange,
-            routing_key=key,
-            properties=message.properties,
-            mandatory=mandatory,
-            wait=False,
+            body, exchange=exchange, routing_key=key, properties=properties, mandatory=True, wait=False
         )
 
     async def bind_pipelined(self, queue: str, exchange: str, key: str) -> None:

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from ..database import Database, as_array, as_json
 from ..events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES
+from ..origin import Origin
 
 # Between tries of an event that the broker refuses.
 RELAY_MAX_BACKOFF_SECONDS = 8
@@ -24,10 +25,10 @@ class Claimed(NamedTuple):
     replays: int
     lane: str
     taken_over: bool
-    replay_to: list[str] | None = None
-    origin: object = None
+    replay_to: list[str] | None
     # At the claim, by the database's clock, which is also that of `created_at`.
-    age_seconds: float = 0
+    age_seconds: float
+    origin: Origin
 
 
 # Where a row is found by its id, these statements test the timestamps rather than `state`. Otherwise a
@@ -58,7 +59,7 @@ SET lease_token = %(token)s, available_at = now() + make_interval(secs => %(leas
 WHERE id = ANY (ARRAY (SELECT id FROM fitting))
 RETURNING id::text, type, subject, sequence, CASE WHEN payload_bytes <= %(max_event)s THEN payload::text END,
     payload_bytes, traceparent, created_at, replays, lane, id IN (SELECT id FROM free WHERE taken_over),
-    replay_to, origin, extract(epoch FROM clock_timestamp() - created_at)::float8
+    replay_to, extract(epoch FROM clock_timestamp() - created_at)::float8, origin
 """
 
 # No lease token here: a confirm is true whoever holds the lease now. Demanding the token would make two
@@ -105,7 +106,7 @@ async def claim(database: Database, lanes: Sequence[str], token: UUID, lease: fl
         max_event=MAX_EVENT_BYTES,
         max_batch=MAX_BATCH_BYTES,
     )
-    return [Claimed._make(row) for row in rows]
+    return [Claimed._make((*columns, Origin.from_stored(origin))) for *columns, origin in rows]
 
 
 async def mark_published(database: Database, confirmed: Sequence[Claimed]) -> list[str]:

@@ -13,7 +13,6 @@ from ..broker.publishing import NO_QUEUE, Outgoing, publish
 from ..database import Database
 from ..events.envelope import MAX_BATCH_BYTES, MAX_EVENT_BYTES, log_fields
 from ..ids import new_id
-from ..origin import Origin
 from ..runner.waiting import wait_for
 from ..settings import RelaySettings
 from ..telemetry import metrics, tracing
@@ -180,4 +179,4 @@ def _report_published(rows: list[Claimed], untaken: set[str], seconds_since_clai
 
 
 def _fields(row: Claimed) -> dict[str, object]:
-    return log_fields(row.id, row.type, row.subject, row.traceparent, Origin.from_stored(row.origin).fields())
+    return log_fields(row.id, row.type, row.subject, row.traceparent, row.origin.fields())

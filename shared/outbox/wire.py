@@ -3,7 +3,6 @@
 from pydantic_core import to_json
 
 from ..broker.publishing import Outgoing
-from ..origin import Origin
 from ..topology import Service
 from .claims import Claimed
 
@@ -28,7 +27,7 @@ def encode(row: Claimed, service: Service, max_bytes: int, after: str | None = N
         "aggregateseq": row.sequence,
         "aggregateafter": after,
         "traceparent": row.traceparent,
-        **Origin.from_stored(row.origin).attributes(),
+        **row.origin.attributes(),
     }
     # The payload is JSON already, so it is spliced in rather than parsed and written again.
     head = to_json({name: value for name, value in attributes.items() if value})[:-1] + b',"data":'
