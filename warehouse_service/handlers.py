@@ -41,7 +41,7 @@ async def release(session: AsyncSession, event: OrderCancelRequested) -> None:
         await stop_timer(session, event.order_id)
 
 
-@inbox.on_batch(OrderCreated)
+@inbox.on_batch(OrderCreated, size=500)
 async def reserve(session: AsyncSession, batch: Sequence[Received[OrderCreated]]) -> None:
     """Takes a list, so that a best-selling SKU is locked and written once for all its orders."""
     ids = literal([received.event.order_id for received in batch], ARRAY(Uuid))
