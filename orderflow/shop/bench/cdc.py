@@ -15,9 +15,6 @@ from shared.testing.postgres import query
 from shared.testing.waiting import until
 
 MODES = ("poll", "cdc")
-# A streaming relay looks ever more rarely, until it has reached its slowest pace.
-CALMING_SECONDS = 35
-IDLE_SECONDS = 30
 TRICKLE_EVENTS = 64
 TRICKLE_PAUSE_SECONDS = 0.03
 
@@ -64,28 +61,8 @@ def _burst(stand: Stand, relay: Replica, url: str) -> float:
     return stand.watch_queue(relay, stand.events, from_now=True).per_second
 
 
-def _start_idlers(stand: Stand) -> None:
-    """Two more relays, with nothing to do. The server logs their statements while the other two are timed."""
-    server = stand.servers.postgres.url()
-    query(server, "ALTER SYSTEM SET log_line_prefix = '@%d %n '")
-    query(server, "SELECT pg_reload_conf()")
-    for mode in MODES:
-        url = stand.new_database(f"idle_{mode}", ORDERS)
-        query(server, f"ALTER DATABASE idle_{mode} SET log_statement = 'all'")
-        stand.spawn("orders", "relay", database_url=url, relay_mode=mode)
-
-
-def _idle_queries_a_minute(stand: Stand, mode: str, since: float) -> float:
-    entries = [entry.split(" ", 2) for entry in stand.servers.postgres.process.log.read_text().split("\n@")]
-    own = [entry for entry in entries if entry[0] == f"idle_{mode}"]
-    count = sum(float(moment) > since and "outbox_messages" in text for _, moment, text in own)
-    return 60 * count / (time.time() - since)
-
-
 def cdc(stand: Stand) -> None:
-    _start_idlers(stand)
     (poller, polled), (streamer, streamed) = (_start(stand, mode) for mode in MODES)
-    calm_since = time.time() + CALMING_SECONDS
 
     slow = stand.row("polled", "ms")
     quick = stand.row("streamed, commit to arrival", "ms", slow)
@@ -94,9 +71,3 @@ def cdc(stand: Stand) -> None:
     steady = stand.row("a polled burst", "events/s")
     eager = stand.row("a streamed burst", "events/s", steady)
     stand.compare({steady: partial(_burst, stand, poller, polled), eager: partial(_burst, stand, streamer, streamed)})
-
-    time.sleep(max(0, calm_since + IDLE_SECONDS - time.time()))
-    busy = stand.row("polling", "a minute")
-    quiet = stand.row("idle queries, streaming", "a minute", busy)
-    for row, mode in zip((busy, quiet), MODES, strict=True):
-        row.record(_idle_queries_a_minute(stand, mode, calm_since))

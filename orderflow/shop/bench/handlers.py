@@ -75,4 +75,4 @@ def handlers(stand: Stand) -> None:
     port = stand.servers.postgres.port
     _compare_at(stand, port, share=16)
     with Proxy(port, answer_delay=FAR_MS / 1000) as far:
-        _compare_at(stand, far.port, share=32, distance=f", {FAR_MS} ms away")
+        _compare_at(stand, far.port, share=40, distance=f", {FAR_MS} ms away")

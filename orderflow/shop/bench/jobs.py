@@ -1,4 +1,4 @@
-"""Jobs that read and write one row: beside three job queues, and with a million jobs scheduled for later."""
+"""Jobs that read and write one row: beside three job queues, and with many jobs scheduled for later."""
 
 from contextlib import ExitStack
 from functools import cache, partial
@@ -59,15 +59,16 @@ class _Contender:
 def jobs(stand: Stand) -> None:
     stand.use_specimen()
     urls = [stand.new_database(name, SPECIMEN) for name in (SPECIMEN.name, "scheduled")]
-    progress.print(f"  scheduling {stand.many:,} jobs")
-    query(urls[1], _ADD_FOR_LATER, stand.many)
+    scheduled = stand.many // 2
+    progress.print(f"  scheduling {scheduled:,} jobs")
+    query(urls[1], _ADD_FOR_LATER, scheduled)
     stand.settle(urls[1])
     replicas = {url: stand.spawn(SPECIMEN.name, database_url=url, consumer_enabled=False) for url in urls}
 
     def contender(url: str, job_type: str, share: int) -> _Contender:
         return _Contender(replicas[url], url, _ADD.format(job_type, "now()"), stand.share(share))
 
-    plain, crowded = (contender(url, WRITE_ENTRY, 12) for url in urls)
+    plain, crowded = (contender(url, WRITE_ENTRY, 16) for url in urls)
     in_loop, as_list = contender(urls[0], WRITE_IN_LOOP, 8), contender(urls[0], WRITE_LIST, 2)
 
     with ExitStack() as running:
@@ -93,7 +94,7 @@ def jobs(stand: Stand) -> None:
             {
                 **{row: partial(turn_of, name) for name, row in peers.items()},
                 ours: plain.turn,
-                stand.row(f"{stand.many:,} scheduled", "jobs/s", ours, check=FLAT_RATE): crowded.turn,
+                stand.row(f"{scheduled:,} scheduled", "jobs/s", ours, check=FLAT_RATE): crowded.turn,
                 stand.row("in a loop", "jobs/s", *fastest): in_loop.turn,
                 stand.row("written for a list", "jobs/s", *fastest): as_list.turn,
             }

@@ -12,7 +12,7 @@ from shared.testing.postgres import query
 from shared.testing.waiting import until
 
 # Of a slow handler, in one turn: what each replica is timed for, and what is added so that the backlog never ends.
-SLOW_CALLS = 200
+SLOW_CALLS = 150
 SLOW_BACKLOG = 1500
 
 _ADD_TO_ONE_AGGREGATE = f"""
@@ -30,7 +30,7 @@ SELECT sent / seconds, (SELECT count(*) FROM entries WHERE written_at <= ended) 
 def busy_aggregate(stand: Stand) -> None:
     """Both rates are those from the relay's first event to its last."""
     stand.use_specimen()
-    url, events = stand.new_database(SPECIMEN.name, SPECIMEN), stand.share(40)
+    url, events = stand.new_database(SPECIMEN.name, SPECIMEN), stand.share(50)
     relayed = stand.row("its relay", "events/s")
     relay, replica = (stand.spawn(SPECIMEN.name, command, database_url=url) for command in ("relay", "serve"))
 

@@ -52,6 +52,8 @@ PARTS = {
     "growth": growth.growth,
     "backlogs": backlogs.backlogs,
 }
+# These take long and have no peer, so they get half the rounds, rounded up.
+_LONG_PARTS = ("overload", "big-tables", "upkeep", "growth", "backlogs")
 
 
 def run(names: list[str], events: int, rounds: int, as_json: bool, docs: Path | None = None) -> None:
@@ -67,7 +69,8 @@ def run(names: list[str], events: int, rounds: int, as_json: bool, docs: Path | 
         for number, name in enumerate(names, start=1):
             progress.print(f"[{number}/{len(names)}] {name}")
             started = time.monotonic()
-            stands.append(Stand(servers, servers.folder / name, name, events, rounds))
+            turns = (rounds + 1) // 2 if name in _LONG_PARTS else rounds
+            stands.append(Stand(servers, servers.folder / name, name, events, turns))
             try:
                 _clear(servers)
                 with stands[-1] as stand:

@@ -54,7 +54,7 @@ def _peak_mib(process: Process, done: Callable[[], object]) -> float:
 
 
 def _stream_and_scrape(stand: Stand) -> None:
-    many, url = stand.many, stand.new_database("huge", ORDERS)
+    many, url = stand.many // 2, stand.new_database("huge", ORDERS)
     # The stand decides when the table is vacuumed, rather than wait for the server's next visit.
     query(url, "ALTER TABLE outbox_messages SET (autovacuum_enabled = false)")
     nowhere = stand.servers.broker.url(free_port())
