@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import deque
-from typing import NamedTuple
 
 from aio_pika.abc import AbstractIncomingMessage
 
@@ -26,10 +25,8 @@ PREFETCH = 2 * BATCH_SIZE
 HELD_PAUSE_SECONDS = 0.05
 
 
-class _Arrival(NamedTuple):
-    delivery: AbstractIncomingMessage
-    # The message, or why it cannot be stored.
-    content: Message | str
+# A delivery with its message, or with why it cannot be stored.
+_Arrival = tuple[AbstractIncomingMessage, Message | str]
 
 
 class _Deliveries:
@@ -50,7 +47,7 @@ class _Deliveries:
         except ValueError as error:
             # It gets in line too, so that it is rejected before a later one's ack covers it.
             content = describe(error)
-        self.waiting.append(_Arrival(delivery, content))
+        self.waiting.append((delivery, content))
         self._bytes += delivery.body_size
         if self._bytes >= MAX_BATCH_BYTES:
             self._broker.reading.clear()
@@ -62,7 +59,7 @@ class _Deliveries:
         before = self._bytes
         while self.waiting and len(batch) < BATCH_SIZE and before - self._bytes < size:
             batch.append(self.waiting.popleft())
-            self._bytes -= batch[-1].delivery.body_size
+            self._bytes -= batch[-1][0].body_size
         if self._bytes < MAX_BATCH_BYTES:
             self._broker.reading.set()
         return batch
@@ -73,9 +70,7 @@ class Consumer:
 
     def __init__(self, service: Service, settings: RelaySettings, inbox: InboxQueue) -> None:
         self.subscribed = asyncio.Event()
-        self._service = service
-        self._settings = settings
-        self._inbox = inbox
+        self._service, self._settings, self._inbox = service, settings, inbox
         self._stalled_since: float | None = None
         metrics.STALLED.set_function(lambda: time.monotonic() - self._stalled_since if self._stalled_since else 0)
 

@@ -43,5 +43,5 @@ class Message:
             raise ValueError("an event with an aggregateseq needs a subject")
         return cls(row_id, Lane(envelope.subject, envelope.source), sequence, sequence - 1, envelope, body)
 
-    def become(self, state: InboxState, error: str | None = None) -> None:
+    def become(self, state: InboxState, error: str) -> None:
         self.state, self.last_error = state, error

@@ -32,9 +32,8 @@ class JobQueue(Queue[ClaimedJob]):
         # Copies, each with slots of its own.
         super().__init__(database, map(replace, worker.types.values()))
         self._types = worker.types
-        self._limiters = {
-            name: Limiter(database, self.work[name], each.limits) for name, each in self._types.items() if each.limits
-        }
+        limited = {name: each.limits for name, each in self._types.items() if each.limits}
+        self._limiters = {name: Limiter(database, self.work[name], each) for name, each in limited.items()}
 
     async def claim(self, room: Mapping[WorkType, int], *, suspects: bool) -> list[JobClaim]:
         limited = {work.name: count for work, count in room.items() if work.has_limits}

@@ -21,7 +21,7 @@ from ..outbox.models import OutboxMessage
 from ..runner.choice import CAUSE
 from ..values import Moment, spellings
 from ..web.paging import Item, Keyset, Page, PageRequest
-from .reasons import FIRST_BEFORE, IS_FAILING, JOB_TYPES, NO_JIT, REASON, until
+from .reasons import FIRST_BEFORE, IS_FAILING, JOB_TYPES, REASON, until
 from .schemas import Box, InboxEntry, JobEntry, OriginEntry, OutboxEntry
 
 SHOWN_OF_LARGE_PAYLOAD = 10_000
@@ -101,7 +101,7 @@ async def _page(
     if box in FIRST_BEFORE:
         computed["behind"] = _sql(f"CASE WHEN {_UNFINISHED[box]} THEN (SELECT {_BLOCKER} {FIRST_BEFORE[box]}) END")
     plain = [getattr(table, name) for name in entry.model_fields if name not in computed and hasattr(table, name)]
-    await execute(session, f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {NO_JIT}")
+    await execute(session, "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     ids = await _ids(session, box, request, {name: value for name, value in filters.items() if value})
     query = Select[Any](*plain, *(value.label(name) for name, value in computed.items())).where(table.id.in_(ids))
     return await Keyset((table.created_at, Moment), (table.id, UUID)).page(session, query, request, present)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from ..database import Database, execute
+from ..database import Database
 from ..runner.choice import ASKED_TO_WAIT
 from ..runner.work_types import LIVE_SECONDS
 from .schemas import Box, Reason
@@ -16,8 +16,6 @@ LATE_SECONDS = 10
 MAX_COUNTED = 20_000
 # And here for the inbox's events that wait for another, each of which costs a look at its aggregate.
 MAX_FOLLOWERS = 100_000
-# PostgreSQL expects every row to take the dearest branch, and would spend seconds on compiling the statement.
-NO_JIT = "SET LOCAL jit = off"
 
 TABLES: dict[Box, str] = {"outbox": "outbox_messages", "inbox": "inbox_messages", "jobs": "worker_jobs"}
 DUE_AT: dict[Box, str] = {"outbox": "available_at", "inbox": "next_attempt_at", "jobs": "run_at"}
@@ -211,9 +209,7 @@ def _trouble_of(box: Box, tally: Tally) -> Literal["failed", "failing", "late"] 
 
 async def tallies(database: Database, box: Box, *, with_later: bool = False) -> list[Tally]:
     """`with_later` also counts the jobs whose time has not come, of which there may be very many."""
-    async with database.session() as session, session.begin():
-        await execute(session, NO_JIT)
-        found = [Tally(**row._asdict()) for row in await execute(session, TALLIES[box], with_later=with_later)]
+    found = [Tally(**row._asdict()) for row in await database.query(TALLIES[box], with_later=with_later)]
     for tally in found:
         tally.trouble = _trouble_of(box, tally)
     return found

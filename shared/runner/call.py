@@ -256,11 +256,10 @@ class Call:
             raise HandBack("it was cancelled, repaired or taken over while it ran")
 
     def note_commit(self) -> None:
-        if not (self.guard and self._ending):
-            return
+        assert self.guard
         self.guard.state.keep(self._work.time_limits)
         self.guard.note_clean()
-        self._is_done = self._ending[0] == self._table.finish
+        self._is_done = self._ending == (self._table.finish, None)
         self.session.sync_session.start_afresh()
 
     def _end_turn(self) -> None:

@@ -101,9 +101,12 @@ class Executor:
             size = 1 if failure.kind == "timed out" else (len(claimed) + 1) // 2
             parts = (claimed[start : start + size] for start in range(0, len(claimed), size))
             await asyncio.gather(*(self.see_through(queue, part, is_part=True) for part in parts))
-        elif isinstance(failure.error, BreaksContract) and await self._has_another_version(queue, first):
-            await self._record(queue, claimed, Failure("postponed", failure.error, PAUSE_SECONDS))
         else:
+            if isinstance(failure.error, BreaksContract):
+                # It is left to another release, if one is running whose class for the type differs from ours.
+                await self._wait_out_outage(queue.types.read)
+                if first.type in queue.types.in_two_versions:
+                    failure = Failure("postponed", failure.error, PAUSE_SECONDS)
             await self._record(queue, claimed, failure)
 
     async def _call(self, queue: Queue[Any], claimed: Claims) -> Failure | None:
@@ -137,10 +140,6 @@ class Executor:
             with suppress(Exception):
                 return not await queue.database.query("SELECT 1")
         return failure.kind in ("outage", "handed back") or failure.holds_type
-
-    async def _has_another_version(self, queue: Queue[Any], claim: Claim[Any]) -> bool:
-        await self._wait_out_outage(queue.types.read)
-        return claim.type in queue.types.in_two_versions
 
     async def _stop_type_if_asked(self, queue: Queue[Any], claimed: Claims, failure: Failure) -> None:
         if failure.holds_type:

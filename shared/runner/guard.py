@@ -88,11 +88,10 @@ class Guard:
                 self._earlier_savepoints.add(savepoint[2])
             elif savepoint[1] == "ROLLBACK TO " and savepoint[2] in self._earlier_savepoints:
                 statement += "; " + self._declaration()
-        elif (words := _first_words(statement)) <= _BEFORE_SNAPSHOT:
-            self._is_strict |= "isolation" in statement.lower()
         else:
+            words = _first_words(statement)
             self._is_strict |= "set" in words and "isolation" in statement.lower()
-            if self._is_strict or not words <= _CANNOT_COMMIT:
+            if not words <= (_BEFORE_SNAPSHOT if self._is_strict else _CANNOT_COMMIT):
                 self._declare()
             # The rest of a string would run on after a ROLLBACK, and commit by itself. These two statements need a
             # transaction, so they make the server undo that. Where the word is harmless, as in a comment, so are they.
@@ -114,16 +113,15 @@ class Guard:
     def roll_back(self) -> None:
         """Leaves the connection fit for the next call. It is thrown away if its state is not known."""
         if self._is_rolled_back or self.connection.invalidated:
-            return None
+            return
         is_known = not (self.has_ended or is_waiting(self.driver))
         self._is_rolled_back, self._must_be_open = True, False
-        if not is_known:
-            return self.connection.invalidate()
         with suppress(DriverError):
             # As one string, so that a pooler sends both to the same connection.
-            await_only(self.driver.execute("ROLLBACK; SELECT pg_advisory_unlock_all()"))
-            return self.note_clean()
-        return self.connection.invalidate()
+            if is_known and await_only(self.driver.execute("ROLLBACK; SELECT pg_advisory_unlock_all()")):
+                self.note_clean()
+                return
+        self.connection.invalidate()
 
 
 def _first_words(statement: str) -> set[str]:

@@ -83,10 +83,8 @@ class CallSession(ServiceSession):
     def start_afresh(self) -> None:
         """After a real commit. A job's next statement begins another transaction, at the same isolation level."""
         assert self.guard
-        engine, level = (
-            self.guard.connection.engine,
-            self.guard.connection.get_execution_options().get("isolation_level"),
-        )
+        connection = self.guard.connection
+        engine, level = connection.engine, connection.get_execution_options().get("isolation_level")
         if level != engine.get_execution_options().get("isolation_level"):
             self.bind = engine.execution_options(isolation_level=level)
         self.guard, self._savepoint, self._is_in_block = None, None, False

@@ -168,7 +168,7 @@ def test_late_subscriber_applies_and_waits_for_nothing_from_before_it_and_everyt
 
 def test_ignored_event_does_not_pass_one_that_is_still_awaited(receiver):
     old = Message.parse(note("old topic", subject="one", sequence=2))
-    old.become("ignored")
+    old.become("ignored", "it is from before")
     receiver.call(lambda _: receiver._handlers.store([old]))
     receiver.deliver(*story("awaited"))
     assert applied(receiver) == ["awaited"]
