@@ -6,7 +6,7 @@ resources: [orders, warehouse]
 images:
   - name: orderflow
     newName: orderflow
-    newTag: 2.0.0
+    newTag: 3.0.0
 # Where each console finds the other services.
 configMapGenerator:
   - name: peers
