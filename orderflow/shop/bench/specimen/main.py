@@ -67,7 +67,7 @@ async def credit(session: AsyncSession, event: Credited) -> None:
     await bodies.credit(session, event.number, event.raises)
 
 
-@inbox.on_batch(CreditedInList)
+@inbox.on_batch(CreditedInList, concurrency=bodies.AT_A_TIME)
 async def credit_each(session: AsyncSession, batch: Sequence[Received[CreditedInList]]) -> None:
     for received in batch:
         await credit(session, received.event)
