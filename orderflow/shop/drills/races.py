@@ -83,10 +83,8 @@ def migrate_race(scene: Scene) -> None:
         connected = "SELECT DISTINCT application_name FROM pg_stat_activity WHERE application_name ~ '^migrate'"
         until("all four to be under way", lambda: len(scene.sql("orders", connected)) == 4)
         starter.rollback()
-    expect(
-        all(run.result().returncode == 0 for run in runs),
-        f"all to exit 0: {[run.result().stderr for run in runs]}",
-    )
+    errors = [run.result().stderr for run in runs if run.result().returncode]
+    expect(not errors, f"all to exit 0: {errors}")
 
     scene.place(scene.start("orders", "warehouse")[0])
     scene.settle()
