@@ -166,7 +166,7 @@ class Call:
         is_silent = (guard and guard.state.watchdog.has_hung_up) or (self.guard and is_waiting(self.guard.driver))
         if self.guard:
             hang_up(self.guard.driver)
-        if is_silent:
+        if is_silent or self.outage:
             await self._pool.close()
             return Failure("outage", ConnectionError("the database did not answer"))
         if task.done() and not task.cancelled() and (cancelled := task.result()):

@@ -90,7 +90,7 @@ class Guard:
                 statement += "; " + self._declaration()
         else:
             words = _first_words(statement)
-            self._is_strict |= "set" in words and "isolation" in statement.lower()
+            self._is_strict |= "set" in words and bool(re.search(r"(?i)\b(transaction_)?isolation", statement))
             if not words <= (_BEFORE_SNAPSHOT if self._is_strict else _CANNOT_COMMIT):
                 self._declare()
             # The rest of a string would run on after a ROLLBACK, and commit by itself. These two statements need a

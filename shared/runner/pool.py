@@ -60,7 +60,8 @@ def _guard_of(connection: Connection) -> Guard | None:
     return call.guard if call and call.guard and call.guard.connection is connection else None
 
 
-@event.listens_for(CallSession, "after_begin")
+# Ahead of the hook that sets the time limits, as the server may go silent during that statement too.
+@event.listens_for(CallSession, "after_begin", insert=True)
 def _begin(session: CallSession, transaction: SessionTransaction, connection: Connection) -> None:
     if transaction.parent is None:
         session.info[Call].begin(connection)

@@ -281,12 +281,18 @@ def test_role_and_settings_of_a_call_hold_for_its_deferred_triggers_and_reach_no
     assert (states(run(as_tenant, "a", "b", before=check)), seen) == (["done"] * 2, [("receiver", "")] * 2)
 
 
-def test_call_on_a_silent_server_uses_no_attempt(harness, database_server):
+@pytest.mark.parametrize("when", ["in its code", "before its first statement", "until it is cut"])
+def test_call_on_a_silent_server_uses_no_attempt(harness, database_server, when):
     worker = Worker()
 
     @worker.on(Chore, seconds=0.5, attempts=1)
     async def meet_silence(session, _):
         await execute(session, "SELECT")
+        if when == "before its first statement":
+            # The connection goes back to the pool, and must be given this type's time limits again.
+            await session.rollback()
+        if when == "until it is cut":
+            asyncio.get_running_loop().call_later(1, network.cut)
         network.silence()
         await execute(session, "SELECT")
 
