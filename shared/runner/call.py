@@ -21,7 +21,6 @@ from sqlalchemy.util import await_only
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import Database, as_array, as_json
-from ..database.engine import ConnectionState
 from ..database.errors import TRANSACTION_ABORTED, is_contention, sqlstate
 from ..database.limits import TimeLimits
 from ..database.watchdog import hang_up, is_waiting
@@ -246,7 +245,7 @@ class Call:
             raise refusal()
         guard.stand_down()
         schema, settings = guard.connection.info[FirstSettings]
-        state: ConnectionState = guard.state
+        state = guard.state
         # Its time limits stay on a direct connection, as the next call is likely to have the same.
         limits = [(name, value, not state.is_direct) for name, value in state.settings(self._work.time_limits).items()]
         statement, details = self._ending

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from math import inf
 from typing import Any, TypeVar
 
 from ..origin import begin_call
@@ -80,7 +79,7 @@ class Executor:
                 await work.slots.acquire()
         except TimeoutError:
             # Its type has become slow. Another replica may have a slot, and a job may have been cancelled since.
-            work.last_call_seconds = inf
+            work.note_pace(AHEAD_SECONDS)
             await self._record(queue, claimed, Failure("handed back", HandBack("it waited too long for a slot")))
             return
         try:
@@ -123,7 +122,7 @@ class Executor:
             claim.span = queue.span_of(claim)
         call = Call(claimed, queue.table, self._pool, self._pool.turns, self._around)
         failure = await call.make(code)
-        took = work.last_call_seconds = max(time.monotonic() - started, 1e-6)
+        work.note_pace(took := time.monotonic() - started)
         for name in {claim.type for claim in claimed}:
             # Only a registered type becomes a label, as anyone who can publish can make up others.
             label = name if name in queue.work else "other"

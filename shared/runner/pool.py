@@ -100,12 +100,13 @@ def _check_statement(connection: Connection, _: object, statement: str, paramete
 
 
 def _note_error(context: ExceptionContext) -> None:
-    call, error = current.get(None), context.original_exception
-    if not call or not isinstance(error, DriverError):
+    if not (call := current.get(None)):
         return
     # The SQLSTATE alone does not tell an outage, as a statement can run out of memory by its own fault.
-    # So it is one if connecting has failed, the connection is gone, or the disk is full.
-    if context.connection is None or context.is_disconnect or sqlstate(error) == DISK_FULL:
+    # So it is one if connecting has failed, the disk is full, or the connection is gone, even while being cancelled.
+    error = context.original_exception
+    is_lost = isinstance(error, DriverError) and (context.connection is None or context.is_disconnect)
+    if is_lost or sqlstate(error) == DISK_FULL or (call.guard and call.guard.driver.broken):
         call.outage = call.outage or error
     elif is_contention(error):
         call.contention = error

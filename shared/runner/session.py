@@ -112,9 +112,8 @@ class AsyncCallSession(PlainAsyncSession):
 
     async def connection(self, bind_arguments: Any = None, execution_options: Any = None, **_: Any) -> AsyncConnection:
         """This is how an isolation level is chosen, so it must not yet take the snapshot, as the guard would."""
-        session = self.sync_session
-        connection = await self.run_sync(lambda _: session.unguarded_connection(bind_arguments, execution_options))
-        return _CallConnection(session.guard, self.bind, connection)
+        connection = await self.run_sync(CallSession.unguarded_connection, bind_arguments, execution_options)  # type: ignore[arg-type]
+        return _CallConnection(self.sync_session.guard, self.bind, connection)
 
 
 class _CallConnection(AsyncConnection):

@@ -41,7 +41,7 @@ class WorkType:
         self.name = ", ".join(self.contracts)
         # Its calls in this process that are under way, or wait for a slot.
         self.calls = 0
-        self.last_call_seconds = inf
+        self._pace = inf
         self.slots = asyncio.Semaphore(self.concurrency)
         # A lock must be given up before the call's time is, or it would use an attempt. The server's limit on a
         # statement comes after ours, which says where the code was.
@@ -54,10 +54,14 @@ class WorkType:
         except PydanticInvalidForJsonSchema:
             return ""
 
+    def note_pace(self, seconds: float) -> None:
+        """One slow call counts at once, and quick ones only by and by. Claiming too much costs more than too little."""
+        self._pace = max(seconds, 0.8 * min(self._pace, 1), 1e-6)
+
     @property
     def room(self) -> int:
         """How many rows may be claimed now."""
-        ahead = 0 if self.has_limits or self.size else min(AHEAD_SECONDS / self.last_call_seconds, MAX_AHEAD)
+        ahead = 0 if self.has_limits or self.size else min(AHEAD_SECONDS / self._pace, MAX_AHEAD)
         # Each slot has one call under way, and the rest of its share waiting.
         waiting = self.concurrency * max(int(ahead) - 1, 0)
         # A claim costs about as much as a quick call. So the next one waits until half of the last have started.

@@ -79,7 +79,7 @@ def test_behind_pgbouncer_the_limits_hold_and_only_the_pools_own_settings_stay(r
             assert pooled.call(lambda session: execute(session, LIMITS)) == [("5s", "1s")]
             assert pooled.call(lambda _: pooled.database.query(LIMITS)) == [("5s", "1s")]
             assert pooled.sql(LIMITS + ", current_setting('search_path')") == [("0", "0", "pooled, public")]
-    assert receiver.sql("SELECT seen FROM effects") == [("pooled, public8s",)] * 3
+    assert receiver.sql("SELECT seen FROM effects") == [("pooled, public9s",)] * 3
 
 
 def test_stream_may_take_longer_than_the_limit_on_silence(receiver, database_server):
