@@ -244,8 +244,7 @@ class Call:
         if not self._ending:
             raise refusal()
         guard.stand_down()
-        schema, settings = guard.connection.info[FirstSettings]
-        state = guard.state
+        (schema, settings), state = guard.connection.info[FirstSettings], guard.state
         # Its time limits stay on a direct connection, as the next call is likely to have the same.
         limits = [(name, value, not state.is_direct) for name, value in state.settings(self._work.time_limits).items()]
         statement, details = self._ending

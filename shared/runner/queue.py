@@ -61,7 +61,9 @@ class Queue(ABC, Generic[T]):
 
     def release(self, claimed: Sequence[Claim[T]]) -> None:
         self.in_flight.difference_update(claimed)
-        self.look_within()
+        # While its type has enough claimed, what follows these calls can wait for the next claim.
+        if claimed[0].work.room:
+            self.look_within()
 
     async def hold(self, claim: Claim[T], seconds: float) -> None:
         await work_types.hold(self.database, self.kind, claim.type, seconds)

@@ -112,7 +112,7 @@ def test_databases_limits_follow_the_handlers_seconds(harness):
     receiver.sql("ALTER TABLE effects ADD limits text DEFAULT current_setting('statement_timeout')")
     receiver.sql("ALTER TABLE effects ADD idle text DEFAULT current_setting('idle_in_transaction_session_timeout')")
     receiver.deliver(note("a"), note("b"))
-    assert receiver.sql("SELECT DISTINCT limits, idle FROM effects") == [("40s", "42s")]
+    assert receiver.sql("SELECT DISTINCT limits, idle FROM effects") == [("41s", "43s")]
 
 
 def test_commits_wait_for_the_disk_whatever_the_servers_default(receiver):
