@@ -88,7 +88,7 @@ def frozen_worker(scene: Scene) -> None:
     woken.set()
     for replica in frozen:
         replica.resume()
-        # Shutting down waits for the runs in hand, so by then they have done whatever harm they can.
+        # Shutting down waits for the calls under way, so by then they have done whatever harm they can.
         replica.stop()
     for name, rows in before.items():
         expect(rows and rows <= set(scene.sql(name, finished)), f"the woken {name} to leave finished jobs alone")
