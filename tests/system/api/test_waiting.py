@@ -91,9 +91,11 @@ def test_many_waiters_hold_up_nobody_and_are_forgotten_when_they_leave(system, f
     request += f"Authorization: {front.http.headers['authorization']}\r\n\r\n"
     with ExitStack() as cleanup:
         streams = [cleanup.enter_context(socket.create_connection(("127.0.0.1", front.port), 15)) for _ in range(200)]
-        for stream in streams:
+        # A few at a time, or on a slow machine the last would be refused after their wait for a connection.
+        for number, stream in enumerate(streams, 1):
             stream.sendall(request.encode())
-        await_waiters(front, 200)
+            if number % 25 == 0:
+                await_waiters(front, number)
         assert front.http.get(f"/orders/{undecided}").is_success
 
         for stream in streams[100:]:
