@@ -7,6 +7,7 @@ and the subscriber, on one database.
 import asyncio
 from contextlib import nullcontext
 
+from shared.events.envelope import CONTENT_TYPE
 from shared.inbox.consumer import Consumer, _Deliveries
 from shared.inbox.queue import InboxQueue
 from shared.jobs.queue import JobQueue
@@ -33,7 +34,7 @@ class Connection:
 
 
 class Delivery:
-    type = None
+    type, content_type, headers = None, CONTENT_TYPE, None
 
     def __init__(self, connection, message):
         self.connection, self.message = connection, message
