@@ -142,7 +142,8 @@ def test_start_up_stops_with_one_line_for_the_services_own_setting(tmp_path):
 @pytest.mark.parametrize(("option", "variables"), [(["--workers", "2"], {}), ([], {"WEB_CONCURRENCY": "2"})])
 def test_several_uvicorn_workers_are_refused_with_the_reason(launch, option, variables):
     # By default uvicorn replaces a worker that has not started in five seconds, again and again.
-    patient = "--timeout-worker-healthcheck=240"
+    # It waits as long for one that is just exiting, so this must stay well below the wait for its end.
+    patient = "--timeout-worker-healthcheck=20"
     process, _ = launch("uvicorn", "tests.shared.web.kiosk.main:app", *option, patient, **variables)
     until("uvicorn to give up", lambda: not process.running, 240)
     assert "counters of their own" in process.log.read_text()
