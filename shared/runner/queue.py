@@ -44,7 +44,6 @@ class Queue(ABC, Generic[T]):
 
     def look_within(self, seconds: float = 0) -> None:
         """There may be something to claim by then."""
-        # When the scheduler is next to claim from it, and to call `keep_up`.
         self.next_look = min(self.next_look, time.monotonic() + seconds)
         self.changed.set()
 
