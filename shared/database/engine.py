@@ -1,5 +1,6 @@
 """A pool of connections to a service's database: a stock SQLAlchemy engine, with a limit on every wait."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -133,6 +134,8 @@ class Database:
         self.limits = limits or TimeLimits()
         # Copied into the `info` of every session.
         self.session_info: dict[str, Any] = {}
+        # When one of its statements was last seen to have waited for seconds.
+        self.stalled_at = 0.0
         self.engine = sqlalchemy_asyncio.create_async_engine(
             "postgresql+psycopg://",
             # Nothing is prepared: an older PgBouncer cannot pass such a statement on, a migration can make it fail,
@@ -165,7 +168,7 @@ class Database:
             raise
 
     async def _set_up(self, driver: Driver, info: dict[Any, Any]) -> None:
-        watchdog = Watchdog(driver, self.limits.silence)
+        watchdog = Watchdog(driver, self.limits.silence, self._note_stall)
         check_version(driver)
         facts = await driver.execute("SELECT pg_backend_pid(), version(), current_setting('synchronous_commit')")
         [(server_pid, version, synchronous_commit)] = await facts.fetchall()
@@ -186,6 +189,9 @@ class Database:
         await driver.commit()
         state.keep(self.limits)
         info[ConnectionState] = state
+
+    def _note_stall(self) -> None:
+        self.stalled_at = time.monotonic()
 
     def session(self, kind: type[Session] = ServiceSession) -> AsyncSession:
         info: dict[Any, Any] = {**self.session_info, TimeLimits: self.limits}

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,8 @@ from psycopg.pq import TransactionStatus
 LOOK_SECONDS = 0.25
 # After a burst, the server gets its connections back for whoever needs them next.
 IDLE_SECONDS = 10
+# Longer than a wait for a lock, so a quick statement that has taken this long shows a server in trouble.
+STALL_SECONDS = 3
 
 
 class Watchdog:
@@ -20,9 +23,11 @@ class Watchdog:
     It counts its own looks and not the clock, so time in which this process was busy or frozen does not count.
     """
 
-    def __init__(self, connection: psycopg.AsyncConnection[Any], seconds: float) -> None:
+    def __init__(
+        self, connection: psycopg.AsyncConnection[Any], seconds: float, on_stall: Callable[[], None] = lambda: None
+    ) -> None:
         # A weak reference, or the timer would keep a connection open that everyone else has dropped.
-        self._connection, self.seconds = weakref.ref(connection), seconds
+        self._connection, self.seconds, self._on_stall = weakref.ref(connection), seconds, on_stall
         self.has_hung_up = False
         # For how long it has been in its pool, or None while it is in use.
         self.idle: float | None = None
@@ -41,6 +46,8 @@ class Watchdog:
     def _look(self) -> None:
         if (connection := self._connection()) and not connection.closed:
             self._waited = self._waited + LOOK_SECONDS if is_waiting(connection) and not self._is_stream else 0
+            if self._waited > STALL_SECONDS:
+                self._on_stall()
             if self._waited > self.seconds:
                 self.has_hung_up = True
                 hang_up(connection)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from ..events import arriving
 from ..events.envelope import Envelope, row_id_of, solitary_lane
 from .models import InboxState
 
@@ -30,12 +29,8 @@ class Message:
     is_due: bool = False
 
     @classmethod
-    def parse(cls, body: bytes | bytearray) -> Self:
-        """Raises ValueError for what cannot be stored."""
-        return cls.arrived(*arriving.structured(body))
-
-    @classmethod
     def arrived(cls, envelope: Envelope, body: str) -> Self:
+        """Raises ValueError for what cannot be stored."""
         row_id = row_id_of(envelope.source, envelope.id)
         if (sequence := envelope.aggregateseq) is None:
             return cls(row_id, Lane(solitary_lane(row_id), envelope.source), 1, 0, envelope, body)

@@ -76,7 +76,9 @@ class InboxQueue(Queue[Claimed]):
             else:
                 log.warning(f"event {message.state}", error=message.last_error, **_fields(message.envelope))
         self._moved.update(message.lane for message in stored.new if message.state == "ignored")
-        self.look_within()
+        # A message that is stored behind another is woken when that one ends.
+        if any(message.is_due or message.state == "ignored" for message in stored.new):
+            self.look_within()
         return stored.held
 
     async def claim(self, room: Mapping[WorkType, int], *, suspects: bool) -> list[Claim[Claimed]]:

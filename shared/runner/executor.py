@@ -122,6 +122,9 @@ class Executor:
             claim.span = queue.span_of(claim)
         call = Call(claimed, queue.table, self._pool, self._pool.turns, self._around)
         failure = await call.make(code)
+        if failure and failure.kind == "timed out" and queue.database.stalled_at > started:
+            # The scheduler's own statements stood still too, so the call has not had its time.
+            failure = Failure("outage", ConnectionError("the database did not answer"))
         work.note_pace(took := time.monotonic() - started)
         for name in {claim.type for claim in claimed}:
             # Only a registered type becomes a label, as anyone who can publish can make up others.

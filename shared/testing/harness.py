@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from sqlmodel.ext.asyncio.session import AsyncSession
 
 from ..database import as_json
-from ..events import Event, payloads
+from ..events import Event, arriving, payloads
 from ..ids import new_id
 from ..inbox import Inbox
 from ..inbox.consumer import HELD_PAUSE_SECONDS
@@ -136,7 +136,7 @@ class Harness:
         """Hands the messages to the inbox as one batch. Pass one twice, or out of order, to see nothing change."""
 
         async def process() -> None:
-            unstored = [Message.parse(message) for message in messages]
+            unstored = [Message.arrived(*arriving.structured(message)) for message in messages]
             for _ in range(_HELD_TRIES):
                 if not (unstored := await self._handlers.store(unstored)):
                     break

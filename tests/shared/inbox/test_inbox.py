@@ -9,6 +9,7 @@ from datetime import timedelta
 import psycopg
 import pytest
 
+from shared.events import arriving
 from shared.inbox import CannotHandle, Inbox, claims, repairs
 from shared.inbox.joining import Subscription
 from shared.inbox.messages import Message
@@ -22,6 +23,10 @@ from tests.shared.lab import RECEIVER, BatchedNote, Note, note
 from tests.shared.lab.receiver import acts
 
 LARGE = "x" * 1_000_000
+
+
+def parse(body):
+    return Message.arrived(*arriving.structured(body))
 
 
 @pytest.fixture
@@ -70,7 +75,7 @@ def test_type_with_no_handler_is_ignored_and_advances_the_position(receiver):
 
 
 def test_suspects_whose_handler_has_gone_are_ignored_or_failed_like_any_other(receiver):
-    messages = [Message.parse(note(kind, type=kind)) for kind in ("note.torn.v1", "note.written.v2")]
+    messages = [parse(note(kind, type=kind)) for kind in ("note.torn.v1", "note.written.v2")]
     receiver.call(lambda _: receiver._handlers.store(messages))
     receiver.sql("UPDATE inbox_messages SET open_runs = 3")
     receiver.deliver()
@@ -132,7 +137,7 @@ def test_envelope_is_read_as_the_specification_says(receiver):
     assert applied(receiver) == ["text", "encoded"]
     for attributes in ({"specversion": "0.3"}, {"aggregateseq": "01"}, {"aggregateseq": True}):
         with pytest.raises(ValueError, match=next(iter(attributes))):
-            Message.parse(note("bad", **attributes))
+            parse(note("bad", **attributes))
 
 
 def after(*earlier):
@@ -167,7 +172,7 @@ def test_late_subscriber_applies_and_waits_for_nothing_from_before_it_and_everyt
 
 
 def test_ignored_event_does_not_pass_one_that_is_still_awaited(receiver):
-    old = Message.parse(note("old topic", subject="one", sequence=2))
+    old = parse(note("old topic", subject="one", sequence=2))
     old.become("ignored", "it is from before")
     receiver.call(lambda _: receiver._handlers.store([old]))
     receiver.deliver(*story("awaited"))
@@ -256,14 +261,14 @@ def test_ignored_event_that_is_retried_waits_for_a_later_one_that_is_running(har
 
 
 def test_row_that_was_spoilt_by_hand_fails_alone(receiver):
-    receiver.call(lambda _: receiver._handlers.store([Message.parse(note(name)) for name in "ab"]))
+    receiver.call(lambda _: receiver._handlers.store([parse(note(name)) for name in "ab"]))
     receiver.sql("UPDATE inbox_messages SET body = 'erased' WHERE event_id = 'a'")
     receiver.deliver()
     assert receiver.inbox_states() == ["failed", "processed"]
 
 
 def test_lane_that_a_frozen_replica_is_adding_holds_up_no_other_delivery(receiver, servers_url):
-    deliveries = [Message.parse(note(name)) for name in "abcde"]
+    deliveries = [parse(note(name)) for name in "abcde"]
     with psycopg.connect(servers_url) as frozen:
         frozen.execute("INSERT INTO inbox_positions (lane, source) VALUES ('c', '/sender')")
         assert receiver.call(lambda _: receiver._handlers.store(deliveries)) == [deliveries[2]]
@@ -302,7 +307,7 @@ def test_next_event_of_an_aggregate_costs_the_same_however_many_wait_behind_it(h
         service.sql("ALTER TABLE inbox_messages SET (autovacuum_enabled = off); ANALYZE inbox_messages")
         service.sql("INSERT INTO work_types VALUES ('inbox', %s, '')", BatchedNote.type)
         others = [note(f"other {n}", kind=BatchedNote) for n in range(length)]
-        messages = [Message.parse(each) for each in (*others, *story(*range(length)))]
+        messages = [parse(each) for each in (*others, *story(*range(length)))]
         service.call(lambda _: service._handlers.store(messages))
         before = rows_read(service)
         for _ in range(10):

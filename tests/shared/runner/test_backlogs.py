@@ -1,5 +1,6 @@
 """Real processes under a backlog: who waits for whom, and how many connections that takes."""
 
+import time
 from contextlib import ExitStack, suppress
 
 import psycopg
@@ -106,6 +107,21 @@ def test_backlog_waits_in_the_table_for_any_replica_and_holds_up_no_other_type(d
         "SELECT state, open_runs, last_error, count(*) FROM inbox_messages WHERE finished_at IS NULL"
         " GROUP BY 1, 2, 3 ORDER BY 2",
     ) == [("waiting", 0, None, 200 - SLOTS), ("waiting", 1, None, SLOTS)]
+
+
+@pytest.mark.slow
+def test_call_that_runs_out_of_time_after_the_database_has_stalled_uses_no_attempt(deployment):
+    [receiver] = deployment.start("receiver", handler_seconds=8, handler_attempts=1)
+    publish(deployment, note("stalled", "hang"))
+    await_count(deployment, "pg_stat_activity WHERE state ^@ 'idle in' AND query ^@ 'INSERT INTO effects'", 1)
+    deployment.servers.postgres.process.pause()
+    try:
+        time.sleep(5)  # The length of the fault.
+    finally:
+        deployment.servers.postgres.process.resume()
+    # With the database in order, the next call's time is its own.
+    await_count(deployment, "inbox_messages WHERE state = 'failed'", 1)
+    assert {line["attempts"] for line in receiver.logged("event retrying")} == {0}
 
 
 def test_slow_handlers_are_each_called_once(deployment):
