@@ -166,6 +166,7 @@ def test_last_release_keeps_running_on_the_new_schema_and_shares_the_work_with_t
     assert scene.sql("warehouse", "SELECT reserved FROM stock") == [(1,)]
 
 
+@pytest.mark.slow
 def test_todays_revisions_make_what_the_released_ones_did_even_after_a_kill_at_any_step(
     database_server, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ from orderflow.shop.bench.results import FLAT_TIME, Row, lines
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_a_row_or_a_part_that_fails_keeps_the_rows_of_the_others(monkeypatch, tmp_path):
     def broken(stand):
         def fail():

@@ -54,6 +54,7 @@ def test_services_from_the_last_releases_guide_still_work(fork, tmp_path):
     fork.lint()
 
 
+@pytest.mark.slow
 def test_new_service_that_cannot_be_made_gets_one_line_and_changes_nothing(fork):
     (fork.root / "deploy/prometheus/prometheus.yml").write_text("{}")
     (fork.root / "migrations/audits").write_text("")

@@ -34,11 +34,11 @@ class Project:
         self.servers, self.folder, self.capsys = servers, folder, capsys
         self.service = replace(SENDER, migrations=folder)
         (folder / "first.py").write_text("revision = 'ae1027a6acf0'\ndown_revision = None\ndef upgrade(): pass")
-        self.url = empty_database(servers, "sender")
+        self.url = new_database(servers, "sender")
 
     def revise(self, define, **options):
         """Returns what it printed and what it wrote. With the new migration, the history agrees with the models."""
-        self.scratch = scratch = empty_database(self.servers, "scratch")
+        self.scratch = scratch = new_database(self.servers, "scratch")
         write_with(scratch, self.service, models(define), "Change", **options)
         said = self.capsys.readouterr().out
         with schema.connect(scratch) as connection:
@@ -57,10 +57,14 @@ class Project:
         return query(self.url, statement)
 
 
-def empty_database(servers, name):
-    servers.postgres.drop_database(name)
-    servers.postgres.ensure_database(name, owner="sender")
-    return servers.postgres.url(name, user="sender")
+def new_database(servers, name):
+    """With the machinery's tables alone. Copying them costs far less than migrating them each time."""
+    postgres = servers.postgres
+    if not query(postgres.url(), "SELECT FROM pg_database WHERE datname = 'machinery'"):
+        postgres.ensure_database("machinery", owner="sender")
+        schema.migrate_shared(SENDER, postgres.url("machinery", user="sender"))
+    postgres.copy_database("machinery", name, owner="sender")
+    return postgres.url(name, user="sender")
 
 
 def models(define):
@@ -331,7 +335,7 @@ def test_new_expression_is_said_to_need_a_newer_server(project):
     project.revise(ticket)
     # On an older server it says the same, and then writes nothing.
     with suppress(typer.Exit):
-        scratch = empty_database(project.servers, "scratch")
+        scratch = new_database(project.servers, "scratch")
         write_with(scratch, project.service, models(partial(ticket, factor=3)), "Change")
     assert "needs PostgreSQL 17" in project.capsys.readouterr().out
 
