@@ -4,6 +4,7 @@ A repair takes away the row's lease, so a call that is under way leaves no effec
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -135,17 +136,17 @@ async def discard(session: AsyncSession, row_id: UUID, operator: str, *, stray: 
             )
 
 
-async def discard_all(database: Database, choice: Choice, operator: str) -> int:
+async def discard_all(database: Database, choice: Choice, operator: str, limit: int | None = None) -> int:
     """As `discard` does, it leaves a message that waits for another."""
     async with database.long_transaction() as connection:
         if choice.state == "ignored":
             statement = _DISCARD_IGNORED.format(chosen=choice.condition)
             return (await connection.execute(statement, choice.parameters | {"operator": operator})).rowcount
         cursor = await connection.execute(_CHOSEN_IDS.format(chosen=choice.condition), choice.parameters)
-        chosen = [row_id async for (row_id,) in cursor]
+        chosen = iter([row_id async for (row_id,) in cursor])
     count = 0
-    for start in range(0, len(chosen), DISCARD_BATCH):
-        ids = as_array(chosen[start : start + DISCARD_BATCH])
+    while batch := list(islice(chosen, min(DISCARD_BATCH, limit - count) if limit else DISCARD_BATCH)):
+        ids = as_array(batch)
         async with database.session() as session, session.begin():
             await execute(session, _LOCK_LANES, ids=ids)
             # Each round takes the first of every lane.

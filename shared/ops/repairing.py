@@ -127,7 +127,7 @@ async def discard_inbox_message(
 @router.post("/inbox/discard")
 async def discard_inbox_messages(body: DiscardMessages, runtime: RuntimeDep, caller: CallerDep) -> Count:
     """Gives up on every message that matches and is the first of its aggregate, and lets their followers go."""
-    count = await inbox_repairs.discard_all(runtime.database, body.choice, caller.subject)
+    count = await inbox_repairs.discard_all(runtime.database, body.choice, caller.subject, body.limit)
     _repaired(runtime, caller, "inbox discard in bulk", **body.model_dump(), count=count)
     return Count(count=count)
 

@@ -136,7 +136,7 @@ class RetryJobs(RequestBody):
 
     @property
     def choice(self) -> Choice:
-        return Choice(**self.model_dump())
+        return Choice(**self.model_dump(exclude={"limit"}))
 
 
 class DiscardJobs(RetryJobs):
@@ -155,6 +155,7 @@ class RetryMessages(RetryJobs):
 
 class DiscardMessages(RetryMessages):
     type: TypeName
+    limit: int | None = Field(default=None, ge=1, description="Stop after this many, unless they are `ignored`")
 
 
 class About(BaseModel):

@@ -6,6 +6,8 @@ import { ask } from "./state.js";
 import { label, named, work } from "./words.js";
 
 const MAY_ARRIVE = "its call to the outside may still arrive, but it saves nothing more";
+// Each event moves its aggregate on, so very many would outlast the time that a request has.
+const EVENTS_PER_DISCARD = 5000;
 
 export const described = (row) => `${named(row)} of ${row.subject ?? row.key ?? row.id} in ${row.place.service}`;
 
@@ -69,7 +71,9 @@ export function errorButtons(place, type, { text, cause, digest, errors, differe
   const [what, choice] = [`${type.type} (${briefly(text, 50)})`, { cause, digest, up_to: newest }];
   const lost = type.box === "inbox" ? "None will ever be applied, even if it is sent again. Their subjects' later events go on without them."
     : `None will be started again.${again ? ` If one is running, ${MAY_ARRIVE}.` : ""}`;
-  const discard = (state) => ask(`${type.box}/discard`, { body: { type: type.type, ...choice, state }, peer: place.peer });
+  const limit = type.box === "inbox" ? EVENTS_PER_DISCARD : undefined;
+  const discard = (state) => ask(`${type.box}/discard`, { body: { type: type.type, ...choice, state, limit }, peer: place.peer })
+    .then(async (answer) => answer.count + (answer.count === limit ? await discard(state) : 0));
   const retry = (verb, state) => !isAlone && offer(place, verb, retryingAll(place, type, verb, what, { ...choice, state }));
   // With no text, the routes would take every failure of the type. The outbox is repaired row by row.
   return text && type.box !== "outbox" && [failed && retry("Retry", "failed"), again && retry("Run now", "retrying"), offer(place, "Discard", {
@@ -79,7 +83,7 @@ export function errorButtons(place, type, { text, cause, digest, errors, differe
       element("ul", {}, errors.map((each) => element("li", {}, `${figure(each.count)} × ${each.last_error}`)),
         different > errors.length && element("li", {}, `And ${count(different - errors.length, "other error")} of the form “${cause}”.`)),
     ],
-    send: async () => ({ count: (await discard("retrying")).count + (await discard("failed")).count }),
+    send: async () => ({ count: await discard("retrying") + await discard("failed") }),
     report: (answer) => `${figure(answer.count)} discarded.${answer.count < total ? " The others have changed meanwhile, or wait behind another." : ""}`,
   })];
 }

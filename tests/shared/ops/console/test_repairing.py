@@ -101,6 +101,18 @@ def test_153_failures_with_as_many_causes_are_one_card_with_their_true_count_and
     expect(outcome(page)).to_contain_text("153 of 153 succeeded.")
 
 
+def test_very_many_events_are_discarded_in_several_requests_with_one_click(page, pair):
+    pair.sql("receiver", FAILED_MESSAGES.replace("300", "5380"))
+    counts = []
+    page.on("response", lambda answer: "inbox/discard" in answer.url and counts.append(answer.json()["count"]))
+    page.open(pair.receiver)
+    button(error_line(page, "there is no bin"), "Discard").click()
+    confirm(page, "Give up on 5,200")
+    expect(outcome(page)).to_contain_text("5,200 discarded.")
+    assert [each for each in counts if each] == [5000, 200]
+    assert pair.count("receiver", "inbox_messages WHERE state = 'failed'") == 180
+
+
 def test_paused_type_keeps_its_error_and_its_retry_says_why_it_waits(page, pair):
     add_failures(pair, 80, "'Hook: it answered 500'", "retrying")
     page.open(pair.receiver)
