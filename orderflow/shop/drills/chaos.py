@@ -123,4 +123,6 @@ def chaos(scene: Scene) -> None:
     operator.expect_limits_kept()
     kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(caused.items()))
     scene.notes.append(f"Seed {scene.options.seed}: {caused.total()} faults ({kinds}); {load.retries} client retries.")
-    scene.expect_no_attempt_used()
+    if charged := operator.charged_before_upgrade:
+        scene.notes.append(f"The earlier release used {len(charged)} attempts.")
+    scene.expect_no_attempt_used(*charged)

@@ -40,6 +40,8 @@ class Operator:
         self._upgrades = list(zip(UPGRADES_AT, replicas[::2] + replicas[1::2], strict=True))
         self._paused: tuple[str, str, str] | None = None
         self._pauses = 0
+        # The events on which the earlier release has used an attempt, as its replicas have logged.
+        self.charged_before_upgrade: list[str] = []
         scene.sql("orders", "CREATE TABLE drill_starts (at timestamptz, running int)")
         scene.after_each("orders", "UPDATE ON worker_jobs", _STARTS, _RECORD)
         if folder := scene.options.upgrade_from:
@@ -59,6 +61,9 @@ class Operator:
 
     def _upgrade(self, replica: Replica) -> None:
         replica.stop()
+        if self._scene.options.upgrade_from:
+            retries = replica.logged("event retrying")
+            self.charged_before_upgrade += [each["event_id"] for each in retries if each["level"] == "error"]
         replica.env["PYTHONPATH"] = self._scene.environment.get("PYTHONPATH", "")
         replica.env[SERVICES_VARIABLE] = f"{paced_release.__name__}.services:SERVICES"
         replica.start()

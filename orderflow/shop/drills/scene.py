@@ -172,9 +172,10 @@ class Scene(Deployment):
         urls = (self.servers.database_url(service) for service in (ORDERS, WAREHOUSE))
         return list(Audit(*urls).differences(grace))
 
-    def expect_no_attempt_used(self) -> None:
+    def expect_no_attempt_used(self, *excepted_ids: str) -> None:
+        charged = "inbox_messages WHERE attempts > 0 AND event_id <> ALL (%s::text[]) OR state = 'failed'"
         for service in (ORDERS, WAREHOUSE):
-            used = self.count(service.name, "inbox_messages WHERE attempts > 0 OR state = 'failed'")
+            used = self.count(service.name, charged, list(excepted_ids))
             used += self.count(service.name, "outbox_messages WHERE state = 'failed'")
             expect(not used, f"no message in {service.name} to use an attempt, but {used} did")
 
