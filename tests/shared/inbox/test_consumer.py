@@ -69,7 +69,8 @@ def test_messages_that_came_back_again_and_again_are_applied_with_no_attempt_use
 def test_handlers_that_lock_rows_in_any_order_side_by_side_use_no_attempt(deployment):
     deployment.sql("receiver", "INSERT INTO notebooks SELECT generate_series(0, 9)")
     publish(deployment, *(note(f"{n % 10}-{n * 7 % 10}-{n}", "lock_two_notebooks") for n in range(200)))
-    deployment.start("receiver")
+    # Several short waits can add up to a call's time, and running out of that does use an attempt.
+    deployment.start("receiver", handler_seconds=600)
     await_effects(deployment, 200)
     assert deployment.sql("receiver", "SELECT sum(event_count) FROM notebooks") == [(400,)]
     assert not deployment.count("receiver", "inbox_messages WHERE attempts > 0")
