@@ -61,7 +61,7 @@ def test_50_retrying_jobs_name_their_subjects_and_run_with_one_click_on_the_peer
     expect(outcome(page)).to_contain_text("50 of 50 succeeded.")
     expect(verdict(page)).to_contain_text(WELL)
     # The row whose payload is open stays, and no longer says that it waits.
-    expect(listed(page).locator(".state")).to_have_text(["no longer listed"])
+    expect(page.locator("#view article .state")).to_have_text(["no longer listed"])
 
 
 def add_failures(pair, count, error, state="failed"):

@@ -43,7 +43,8 @@ def verdict(page):
 
 
 def listed(page):
-    return page.locator("#view article")
+    """A row that leaves the list while the pointer rests on it stays on the page, marked as gone."""
+    return page.locator("#view article:not(.gone)")
 
 
 def error_line(page, text):
